@@ -1,0 +1,1 @@
+"""The StackVM of nncase 1.x, and its `.kmodel` files."""
