@@ -1,0 +1,1 @@
+"""What the bytecode machines share: a table of opcodes becomes a codec and a text form."""

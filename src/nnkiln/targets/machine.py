@@ -1,0 +1,114 @@
+"""What the API and the commands need of an instruction set that has a file format of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from nnkiln.ir.graph import Graph
+from nnkiln.ir.module import Module
+from nnkiln.ir.types import Array
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What bytecode may use. Going past a limit is an ExecutionError."""
+
+    depth: int = 32  # calls in progress
+    memory: int = 1 << 31  # bytes in use at once
+    steps: int | None = None  # instructions in one call
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    dialect: str | None = None  # None: detected when reading, and the newest when writing
+    imports: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # of arrays, by name
+    limits: Limits = Limits()
+    entry: str | None = None  # the signature to run; None for the main function
+
+
+@dataclass(frozen=True, slots=True)
+class Contents:
+    """A file as a model. `module` has the inputs and outputs, under their true types and names.
+
+    It has the core ops too, unless `obstacle` says why the code cannot be turned into a graph.
+    `details` are for `nnkiln inspect`.
+    """
+
+    module: Module
+    obstacle: str | None = None
+    details: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    """`notes` tell the user what the file cannot hold."""
+
+    data: bytes
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """A fault that shows without running the code. A warning does not stop it from running."""
+
+    place: str
+    message: str
+    is_warning: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    function: str
+    offset: int
+
+    def __str__(self) -> str:
+        return f"function {self.function}, offset {self.offset}"
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """What an instruction has for the debugger: a "break", or a "trace" of some `value`."""
+
+    kind: str
+    value: Any = None
+
+
+class Process(Protocol):
+    """A call in progress, which the debugger drives."""
+
+    def frames(self) -> Sequence[Position]:
+        """The calls in progress, with the next instruction last. Empty once it has finished."""
+
+    def instruction(self) -> str:
+        """The next instruction as text, with its source layer as a comment where that is known."""
+
+    def step(self) -> Event | None:
+        """Execute the next instruction."""
+
+    def values(self) -> Mapping[str, Any]:
+        """The stack, registers, locals and tensors in sight: numbers, tuples or arrays, by name."""
+
+    def outputs(self) -> Sequence[Array]:
+        """Once it has finished."""
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    """Each function takes a file's bytes first, unless it says otherwise, and `Options` last."""
+
+    read: Callable[[bytes, Options], Contents]
+    # Takes a core graph without composites and variables, and a graph of which only the inputs and
+    # outputs matter: they give the names and the quantisation of the core graph's.
+    write: Callable[[Graph, Graph, Options], Written]
+    # Decodes and verifies the code. The function takes arrays that fit the inputs that `read` gave,
+    # may be called by several threads at once, changes no input, and returns fresh arrays.
+    program: Callable[[bytes, Options], Callable[[Sequence[Array]], Sequence[Array]]]
+    assemble: Callable[[str, Options], bytes]  # takes text
+    disassemble: Callable[[bytes, Options], Iterable[str]]
+    check: Callable[[bytes, Options], Sequence[Finding]]
+    start: Callable[[bytes, Sequence[Array], Options], Process]
+    manual: Callable[[], str]  # Markdown
+    # The same code in another dialect. It takes the options for reading and those for writing.
+    rewrite: Callable[[bytes, Options, Options], Written] | None = None
