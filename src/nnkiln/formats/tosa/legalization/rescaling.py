@@ -17,7 +17,6 @@ from nnkiln.core.semantics import MEANINGS
 from nnkiln.core.semantics.numbers import scale_double, scale_single
 from nnkiln.formats.tosa.legalization import staircases
 from nnkiln.formats.tosa.legalization.legalizer import TOO_WIDE, BlockedError, Legalizer, Rules
-from nnkiln.formats.tosa.legalization.ranks import aligned
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import (
     FLOAT32,
@@ -32,6 +31,7 @@ from nnkiln.ir.types import (
     limits,
 )
 from nnkiln.layers.common.quantized import integer_scale
+from nnkiln.passes.expansions.ranks import aligned
 from nnkiln.passes.ranges import lies_within, reach_of_sums
 
 # Tried in turn, in units of the last place of the nearest multiplier.

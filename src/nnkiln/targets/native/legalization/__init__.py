@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Graph, Node, Value
+from nnkiln.passes.expansions import fourier, general, reductions, resizing, transposed
+from nnkiln.passes.expansions.small_floats import without_small_floats
 from nnkiln.passes.rewriting import rewrite
-from nnkiln.targets.native.legalization import (
-    convolutions,
-    fourier,
-    general,
-    products,
-    reductions,
-    resizing,
-)
-from nnkiln.targets.native.legalization.small_floats import without_small_floats
+from nnkiln.targets.native.legalization import convolutions, products
 
 # The general rules come first, so that no other meets an empty tensor.
 _FAMILIES = (
     general.RULES,
+    transposed.RULES,
     convolutions.RULES,
     fourier.RULES,
     products.RULES,

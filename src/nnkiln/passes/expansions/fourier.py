@@ -10,8 +10,8 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import Array
+from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.rewriting import Rules
-from nnkiln.targets.native.legalization.movement import narrowed
 
 RULES = Rules()
 

@@ -7,8 +7,8 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import is_float
+from nnkiln.passes.expansions.movement import narrowed, resized, taken
 from nnkiln.passes.rewriting import Rules
-from nnkiln.targets.native.legalization.movement import narrowed, resized, taken
 
 RULES = Rules()
 
