@@ -317,7 +317,8 @@ def _early_module(module: Module, offset: int) -> bytes:
         raise FormatError("the early container has no shared pools")
     (function,) = module.functions
     sizes = ("input", function.input_pool_size), ("output", function.output_pool_size)
-    pools = (*(pool for pool in sizes if pool[1]), *module.pools)
+    # nncase lists them from the last location to the first.
+    pools = sorted((*module.pools, *sizes), key=lambda pool: -_LOCATION_CODES[pool[0]])
     tables = _pools(pools) + _ports(function.inputs) + _ports(function.outputs)
     body = _padded(tables + _sections(module, offset + _EARLY_MODULE.size + len(tables)))
     counts = map(len, (pools, function.inputs, function.outputs, module.sections))
