@@ -20,6 +20,7 @@ __all__ = [
     "FormatError",
     "GraphError",
     "InputError",
+    "Limits",
     "Model",
     "OptionError",
     "TensorInfo",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from nnkiln.api import (
         CustomOp,
         Executable,
+        Limits,
         Model,
         TensorInfo,
         compile,

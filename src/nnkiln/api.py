@@ -11,19 +11,23 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from nnkiln import formats, layers, pipeline
+from nnkiln import files, formats, layers, pipeline
 from nnkiln.errors import Error, ExecutionError, FormatError, GraphError, InputError, OptionError
+from nnkiln.formats.replacing import replacing
 from nnkiln.inputs import TensorInfo, conform
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Array, Shape, is_integer
 from nnkiln.layers.custom import CustomOp, register_custom_op
 from nnkiln.layers.lowering import Remainder
-from nnkiln.specialisation import Specialisations, State, caller
+from nnkiln.specialisation import Specialisations, State, StoredCode, caller
+from nnkiln.targets.machine import Limits, Options
+from nnkiln.targets.machines import TARGET_OF
 
 __all__ = [
     "CustomOp",
     "Executable",
+    "Limits",
     "Model",
     "TensorInfo",
     "compile",
@@ -44,10 +48,11 @@ class Model:
     format: str
     module: Module = field(repr=False)
     signature: str | None = None
+    code: files.Code | None = None  # of a file for one of the machines
 
     @property
     def graph(self) -> Graph:
-        """It holds layer ops."""
+        """Layer ops or core ops. Of code that cannot be lifted, only the inputs and outputs."""
         if self.signature is None:
             return self.module.graph
         entry = self.module.signatures[self.signature]
@@ -81,22 +86,28 @@ class Model:
         return replace(self, signature=key)
 
     def save(
-        self, path: str | os.PathLike[str], shapes: Shapes | None = None, rounding: str = "litert"
-    ) -> None:
+        self,
+        path: str | os.PathLike[str],
+        shapes: Shapes | None = None,
+        rounding: str = "litert",
+        dialect: str | None = None,
+    ) -> tuple[str, ...]:
         """Write the model, in the format that the path's extension names.
 
-        .tflite and .circle hold all of it. .tosa, .spv and .vgf hold the graph of this signature,
-        with `shapes` and `rounding` as for `compile`.
+        .tflite and .circle hold all of it. The others hold the graph of this signature, with
+        `shapes` and `rounding` as for `compile`. `dialect` is the nncase release that a .kmodel is
+        for. Returns notes on what a machine's file cannot hold.
         """
-        path, module = Path(os.fsdecode(path)), self.module
-        settled = _settings(self, rounding, shapes).shapes
-        if formats.format_of(path) in formats.TOSA_FORMATS:
-            module = Module(self.graph)
-        with _naming(self.name):
-            formats.write(module, path, settled if shapes else None, rounding)
+        path = Path(os.fsdecode(path))
+        exported = export(self, files.format_of(path), shapes, rounding, Options(dialect))
+        with replacing(path) as file:
+            file.write(exported.data)
+        return exported.notes
 
     def blockers(self) -> tuple[str, ...]:
         """Everything that the model needs and nnkiln lacks, a line for each."""
+        if self.code and self.code.obstacle:
+            return (self.code.obstacle,)
         return layers.find_blockers(self.graph)
 
 
@@ -114,7 +125,12 @@ class Executable:
         self._output_names = tuple(info.name for info in model.outputs)
         self._settings = settings
         self._state = state or State()
-        self._specialisations = Specialisations(Remainder(model.graph), settings, self._state)
+        self._specialisations: Specialisations | StoredCode
+        if model.code and model.code.target == settings.target:
+            entered = replace(settings, machine=replace(settings.machine, entry=model.signature))
+            self._specialisations = StoredCode(model.code, model.graph, entered)
+        else:
+            self._specialisations = Specialisations(Remainder(_whole(model)), settings, self._state)
         self._specialise(settings.shapes)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -160,7 +176,9 @@ class Executable:
         """For the latest input shapes; None for one that is not known before the model runs."""
         stage = self._latest.stage
         return tuple(
-            None if stage.rest or position in stage.sized else stage.graph.outputs[position].shape
+            None
+            if stage.rest or position in stage.sized or stage.graph.outputs[position].type.free_axes
+            else stage.graph.outputs[position].shape
             for position in range(len(self._output_names))
         )
 
@@ -194,8 +212,11 @@ class Executable:
         return call
 
 
-def load(source: Source) -> Model:
-    """Read a model from a path or from bytes. The format is told from the content."""
+def load(source: Source, dialect: str | None = None) -> Model:
+    """Read a model from a path or from bytes. The format is told from the content.
+
+    So is the nncase release that wrote a .kmodel, unless `dialect` names it.
+    """
     if isinstance(source, bytes | bytearray | memoryview):
         name, data = "<bytes>", bytes(source)
     elif isinstance(source, str | os.PathLike):
@@ -204,7 +225,8 @@ def load(source: Source) -> Model:
     else:
         raise FormatError(f"a model is given as a path or as bytes, not as {type(source).__name__}")
     with _naming(name):
-        return Model(name, *formats.read(data))
+        format, module, code = files.read(data, dialect)
+    return Model(name, format, module, code=code)
 
 
 def compile(
@@ -217,6 +239,8 @@ def compile(
     shapes: Shapes | None = None,
     signature: str | None = None,
     strict: bool = False,
+    imports: Mapping[str, Callable[..., Any]] | None = None,
+    limits: Limits | None = None,
 ) -> Executable:
     """Compile a model for its stored shapes, or for `shapes`, which maps input names to shapes.
 
@@ -224,6 +248,7 @@ def compile(
     integers are reproduced. `cpu` defaults to NNKILN_CPU, and then to this processor. `threads` is
     an upper bound; every target uses one thread. With `strict`, native code keeps subnormal
     numbers, and lets an infinity or a NaN reach only the results that depend on it.
+    Bytecode runs within `limits`, and `imports` has the functions that it calls, by name.
     """
     _check_choice("target", target, pipeline.TARGETS)
     if threads is not None and not _is_count(threads):
@@ -232,11 +257,16 @@ def compile(
         raise OptionError(f"cpu must be None or the name of a processor, not {cpu!r}")
     if cpu is not None and target != "native":
         raise OptionError(f"cpu applies only to the target 'native', not to {target!r}")
+    machine = _machine_options(target, imports, limits)
     cpu = cpu or os.environ.get("NNKILN_CPU") or None
     model = model if isinstance(model, Model) else load(model)
     model = model if signature is None else model.for_signature(signature)
     settings = replace(
-        _settings(model, rounding, shapes), target=target, cpu=cpu, strict=bool(strict)
+        _settings(model, rounding, shapes),
+        target=target,
+        cpu=cpu,
+        strict=bool(strict),
+        machine=machine,
     )
     with _naming(model.name):
         return Executable(model, settings)
@@ -249,7 +279,51 @@ def graph_at(
     _check_choice("stage", stage, pipeline.STAGES)
     settings = _settings(model, rounding, shapes)
     with _naming(model.name):
-        return pipeline.advance(model.graph, stage, settings)
+        return pipeline.advance(_whole(model), stage, settings)
+
+
+def export(
+    model: Model, format: str, shapes: Shapes | None, rounding: str, options: Options
+) -> files.Exported:
+    """The bytes that `Model.save` writes."""
+    settings = _settings(model, rounding, shapes)
+    files.check_dialect(options.dialect, format)
+    with _naming(model.name):
+        if format in TARGET_OF:
+            settings = replace(settings, target=TARGET_OF[format], machine=options)
+            return files.machine_file(model.graph, model.code, settings)
+        graph = _whole(model)
+        module = Module(graph) if format in files.LOWERED_FORMATS else model.module
+        return files.Exported(
+            formats.to_bytes(module, format, settings.shapes if shapes else None, rounding)
+        )
+
+
+def _whole(model: Model) -> Graph:
+    if model.code:
+        model.code.require_graph()
+    return model.graph
+
+
+def _machine_options(
+    target: str, imports: Mapping[str, Callable[..., Any]] | None, limits: Limits | None
+) -> Options:
+    if (imports or limits) and target not in TARGET_OF.values():
+        raise OptionError(
+            f"imports and limits apply only to bytecode, not to the target {target!r}"
+        )
+    if imports is not None and not (
+        isinstance(imports, Mapping) and all(map(callable, imports.values()))
+    ):
+        raise OptionError(f"imports must be a dict from names to functions, not {imports!r}")
+    if limits is not None and not isinstance(limits, Limits):
+        raise OptionError(f"limits must be an nnkiln.Limits, not {limits!r}")
+    limits = limits or Limits()
+    if not all(
+        map(_is_count, (limits.depth, limits.memory, 1 if limits.steps is None else limits.steps))
+    ):
+        raise OptionError(f"each limit must be a positive integer, but they are {limits}")
+    return Options(imports=imports or {}, limits=limits)
 
 
 @contextlib.contextmanager

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from nnkiln import layers, passes
 from nnkiln.core.evaluate import State
 from nnkiln.ir.graph import Graph
-from nnkiln.ir.types import Shape
-from nnkiln.targets.program import Program
+from nnkiln.ir.types import Array, Shape
+from nnkiln.passes.explicit_state import make_state_explicit
+from nnkiln.passes.flattening import inline_composites
+from nnkiln.targets.machine import Options
+from nnkiln.targets.machines import TARGET_OF, machine_for
+from nnkiln.targets.program import Program, checked
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +23,7 @@ class Settings:
     target: str = "native"
     cpu: str | None = None
     strict: bool = False
+    machine: Options = field(default_factory=Options)
 
 
 # Each stage is named for the graph that it leaves.
@@ -50,7 +55,29 @@ def _reference(core: Graph, _: Settings, state: State) -> Program:
     return reference.compile_graph(core, state)
 
 
+def for_machine(core: Graph) -> tuple[Graph, dict[str, Array]]:
+    """The graph that a machine's compiler takes, and the first values of its variables."""
+    return make_state_explicit(passes.optimize(inline_composites(passes.optimize(core))))
+
+
+def _machine(core: Graph, settings: Settings, state: State) -> Program:
+    """It runs the very bytes that a file would hold, and keeps the variables between calls."""
+    machine = machine_for(settings.target)
+    graph, initials = for_machine(core)
+    program = machine.program(machine.write(graph, graph, settings.machine).data, settings.machine)
+    variables = [state.setdefault(name, first.copy()) for name, first in initials.items()]
+
+    def run(inputs: Sequence[Array]) -> Sequence[Array]:
+        results = program([*inputs, *variables])
+        for variable, value in zip(variables, results[len(core.outputs) :], strict=True):
+            variable[...] = value
+        return results[: len(core.outputs)]
+
+    return checked(run, [x.type for x in core.inputs])
+
+
 TARGETS: dict[str, Callable[[Graph, Settings, State], Program]] = {
     "native": _native,
     "reference": _reference,
+    **dict.fromkeys(TARGET_OF.values(), _machine),
 }

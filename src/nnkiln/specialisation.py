@@ -6,18 +6,19 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nnkiln import pipeline
 from nnkiln.errors import UnsupportedError
+from nnkiln.files import Code
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array, Shape, TensorType
 from nnkiln.layers.lowering import Remainder, Stage, lower_stage
 from nnkiln.layers.table import core_dtype
-from nnkiln.targets.program import Program
+from nnkiln.targets.program import Program, checked
 
 _MOST_SPECIALISATIONS = 16
 
@@ -95,6 +96,19 @@ class Specialisations:
         program = pipeline.TARGETS[settings.target](stage.graph, settings, state.arrays)
         following = Specialisations(stage.rest, settings, state) if stage.rest else None
         return Step(stage, program, following)
+
+
+class StoredCode:
+    """Stands in for `Specialisations` where a file's own code runs, whatever the shapes."""
+
+    def __init__(self, code: Code, interface: Graph, settings: pipeline.Settings) -> None:
+        self._run = code.machine.program(code.data, replace(settings.machine, dialect=code.dialect))
+        self._stage = Stage(interface, (), {}, None)
+
+    def for_shapes(self, shapes: Sequence[Shape]) -> Step:
+        inputs = self._stage.graph.inputs
+        types = [TensorType(x.dtype, shape) for x, shape in zip(inputs, shapes, strict=True)]
+        return Step(self._stage, checked(self._run, types), None)
 
 
 def caller(model: Graph, first: Step, state: State) -> Callable[..., Any]:

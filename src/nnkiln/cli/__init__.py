@@ -23,7 +23,10 @@ COMMANDS = {
     "inspect": "show a model's inputs, outputs, layers, work, memory and what is unsupported",
     "bench": "measure latency, alone or beside other engines",
     "convert": "write a model in another format, and check the result against the source",
-    "disasm": "list the instructions of a SPIR-V graph module or a VGF file",
+    "asm": "assemble a text into a program for one of the machines",
+    "disasm": "list the instructions of a program, a SPIR-V graph module or a VGF file",
+    "check": "find the faults of a program without running it",
+    "debug": "step through a program, with breakpoints and a trace",
 }
 
 MISTAKE = 2

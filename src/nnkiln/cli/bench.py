@@ -101,7 +101,11 @@ def _report(path: Path, args: argparse.Namespace) -> Report:
         }
         for name, latency in latencies.items()
     }
-    settings = {"model": str(path), "target": args.target, "threads": args.threads}
+    settings = {
+        "model": str(path),
+        "target": options.target_for(model, args),
+        "threads": args.threads,
+    }
     return settings | {"engines": engines, "not_measured": absent}
 
 

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nnkiln import api, formats, layers
+from nnkiln import api, files, formats, layers
 from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options
 from nnkiln.cli.samples import seeded_inputs
 from nnkiln.cli.terminal import counted, note, print_json, say, shape_text
-from nnkiln.errors import Error, GraphError, OptionError, UnsupportedError
+from nnkiln.errors import Error, GraphError, OptionError, UnsupportedError, within
 from nnkiln.formats.replacing import replacing
 from nnkiln.ir.types import Array, DType, is_float
 from nnkiln.layers import rewrites
+from nnkiln.targets.machine import Options
 
 EXAMPLE = "nnkiln convert network.circle network.tflite --optimize"
 
 Report = dict[str, Any]
+
+_MOST_STEPS = 20_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "destination",
         type=Path,
         metavar="DESTINATION",
-        help="a .tflite, .circle, .tosa, .spv or .vgf file",
+        help=f"a .tflite, .circle, .{', .'.join(files.LOWERED_FORMATS)} file",
     )
     parser.add_argument(
         "--optimize",
@@ -39,35 +42,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also fold constants and batch norms, fuse activations and remove transposes",
     )
     parser.add_argument("--no-check", action="store_true", help="do not run the two models")
-    options.add_lowering_options(parser.add_argument_group("for .tosa, .spv and .vgf"))
+    options.add_lowering_options(parser.add_argument_group("for all but .tflite and .circle"))
+    group = parser.add_argument_group("for .kmodel")
+    group.add_argument("--dialect", help="the nncase release to write for (default: 1.9)")
+    group.add_argument(
+        "--source-dialect", help="the release that wrote the source (default: detected)"
+    )
     options.add_json_option(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    format_name = formats.format_of(args.destination)
-    source = api.load(args.source)
+    format_name = files.format_of(args.destination)
+    # Where only the source is a .kmodel, --dialect can mean nothing else.
+    dialect = args.dialect if format_name == "kmodel" else None
+    source = api.load(args.source, args.source_dialect or (None if dialect else args.dialect))
     inputs = options.shaped_inputs(source, args.shape)
-    is_tosa = format_name in formats.TOSA_FORMATS
+    is_lowered = format_name in files.LOWERED_FORMATS
     if args.rounding not in layers.ROUNDINGS:
         raise OptionError(f"--rounding must be one of {', '.join(layers.ROUNDINGS)}")
     with replacing(args.destination) as file:
-        data = _converted(source, format_name, inputs, args)
-        result = replace(api.load(data), name=args.destination.name)
+        exported = _converted(source, format_name, inputs, Options(dialect), args)
+        result = replace(api.load(exported.data, dialect), name=args.destination.name)
         if args.no_check:
             checks = []
-        elif is_tosa:
-            checks = [_check(source, result, None, inputs, args.rounding)]
+        elif is_lowered:
+            checks = [_check(source, result, None, inputs, args.rounding, exported.state)]
         else:
             checks = [_check(source, result, key) for key in _entry_points(source)]
-        file.write(data)
-    if is_tosa:
-        for change in _changes(source, result, inputs, args.rounding):
+        file.write(exported.data)
+    if is_lowered:
+        for change in (*exported.notes, *_changes(source, result, inputs, args.rounding)):
             note(change)
     elif dropped := [name for name in source.module.metadata if name not in result.module.metadata]:
         note(f"left out metadata that describes the old file's layout: {', '.join(dropped)}")
     report = {
         "source": _summary(args.source, source),
-        "destination": _summary(args.destination, result) | {"bytes": len(data)},
+        "destination": _summary(args.destination, result) | {"bytes": len(exported.data)},
         "checks": checks,
     }
     (print_json if args.json else _print_report)(report)
@@ -75,36 +85,41 @@ def execute(args: argparse.Namespace) -> int:
 
 
 def _converted(
-    source: Model, format_name: str, inputs: Sequence[TensorInfo], args: argparse.Namespace
-) -> bytes:
-    shapes = [tensor.shape for tensor in inputs] if args.shape else None
-    has_layers = source.format not in formats.TOSA_FORMATS
-    try:
-        module = rewrites.optimize(source.module) if args.optimize and has_layers else source.module
-        return formats.to_bytes(module, format_name, shapes, args.rounding)
-    except Error as error:
-        error.args = (f"{source.name}: {error}",)
-        raise
+    source: Model,
+    format_name: str,
+    inputs: Sequence[TensorInfo],
+    machine: Options,
+    args: argparse.Namespace,
+) -> files.Exported:
+    shapes = {tensor.name: tensor.shape for tensor in inputs} if args.shape else None
+    if args.optimize and source.format not in files.LOWERED_FORMATS:
+        with within(source.name):
+            source = replace(source, module=rewrites.optimize(source.module))
+    return api.export(source, format_name, shapes, args.rounding, machine)
 
 
 def _changes(
     source: Model, result: Model, inputs: Sequence[TensorInfo], rounding: str
 ) -> Iterator[str]:
-    """What a caller must know, and a TOSA graph cannot hold."""
+    """What a caller must know, and a lowered graph cannot hold."""
+    if source.code and source.format == result.format:
+        return
     for tensor in inputs:
         if tensor.free_axes:
             fixed = shape_text(tensor.shape)
             yield f"input '{tensor.name}' is fixed at {fixed}; --shape chooses other sizes"
     sides = {"input": (inputs, result.inputs), "output": (source.outputs, result.outputs)}
     for noun, (before, after) in sides.items():
-        for old, new in zip(before, after, strict=True):
+        for old, new in zip(before, after, strict=False):
             if old.dtype != new.dtype:
                 kept = "bits" if _keeps_bits(old.dtype, new.dtype) else "values"
                 yield f"{noun} '{old.name}' is {new.dtype}, with the {kept} of the {old.dtype}"
-    if source.format in formats.TOSA_FORMATS:
+    if source.format in files.LOWERED_FORMATS:
         return
     if others := [key for key in _entry_points(source) if key is not None]:
         yield f"only the main subgraph is written, and not the signatures {', '.join(others)}"
+    if result.format not in formats.TOSA_FORMATS:
+        return
     shapes = {tensor.name: tensor.shape for tensor in inputs if all(tensor.shape)}
     core = api.graph_at(source, "core", rounding=rounding, shapes=shapes)
     for lost in dict.fromkeys(node.place for node in core.walk() if node.op == "check"):
@@ -134,23 +149,22 @@ def _check(
     signature: str | None,
     tensors: Sequence[TensorInfo] | None = None,
     rounding: str = "litert",
+    state: Mapping[str, Array] | None = None,
 ) -> Report:
     """A source that cannot be run is no failure, but a result that runs worse than it is."""
     report: Report = {"signature": signature, "largest_difference": None, "largest_value": None}
     try:
         shapes = options.new_shapes(source, [x.shape for x in tensors]) if tensors else None
-        run = api.compile(
-            source, target="reference", signature=signature, shapes=shapes, rounding=rounding
-        )
+        run = _compiled(source, signature=signature, shapes=shapes, rounding=rounding)
         inputs = seeded_inputs(tensors or run.model.inputs)
         expected = _as_tuple(run(*inputs))
     except UnsupportedError as error:
         return report | {"not_checked": f"nnkiln cannot run {'; '.join(error.blockers) or error}"}
     except Error as error:
         return report | {"not_checked": str(error)}
-    run = api.compile(result, target="reference", signature=signature)
-    if result.format in formats.TOSA_FORMATS:
-        returned = run(*map(_recast, inputs, result.inputs))
+    run = _compiled(result, signature=signature)
+    if result.format in files.LOWERED_FORMATS:
+        returned = run(*map(_recast, inputs, result.inputs), *(state or {}).values())
         got = tuple(map(_recast, _as_tuple(returned), expected))
     else:
         got = _as_tuple(run(*inputs))
@@ -167,6 +181,14 @@ def _check(
         "largest_value": float(np.abs(theirs[finite]).max(initial=0)),
         "not_checked": None,
     }
+
+
+def _compiled(model: Model, **options: Any) -> api.Executable:
+    """Code runs on its own machine, and may be a stranger's that never ends."""
+    if model.code:
+        limits = api.Limits(steps=_MOST_STEPS)
+        return api.compile(model, target=model.code.target, limits=limits, **options)
+    return api.compile(model, target="reference", **options)
 
 
 def _as_tuple(returned: Array | tuple[Array, ...]) -> tuple[Array, ...]:

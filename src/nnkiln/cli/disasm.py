@@ -3,34 +3,42 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
-from nnkiln import formats
+from nnkiln import files
+from nnkiln.cli import options, programs
 from nnkiln.cli.files import read_bytes
 from nnkiln.cli.terminal import say
-from nnkiln.errors import FormatError, within
+from nnkiln.errors import within
 from nnkiln.formats.spirv.listing import list_module, list_vgf
+from nnkiln.targets.machine import Options
 
-EXAMPLE = "nnkiln disasm keywords.vgf"
+EXAMPLE = "nnkiln disasm keywords.kmodel > keywords.s"
 
-# By format: the lines that list a file.
+# The formats that have instructions but no machine.
 _LISTINGS = {"spv": list_module, "vgf": list_vgf}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = " or ".join(f".{format}" for format in _LISTINGS)
-    parser.add_argument("file", type=Path, metavar="FILE", help=f"a {kinds} file")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help=f"a {programs.KINDS} or {kinds} file"
+    )
+    options.add_dialect_option(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     data = read_bytes(args.file)
     with within(str(args.file)):
-        format = formats.identify(data)
-        if format not in _LISTINGS:
-            raise FormatError(
-                f"the file is a {format} model, and disasm lists {', '.join(_LISTINGS)}; "
-                "`nnkiln inspect --ir` prints the graph of any model"
-            )
-        for line in _LISTINGS[format](data):
+        for line in _listing(data, args.dialect):
             say(line)
     return 0
+
+
+def _listing(data: bytes, dialect: str | None) -> Iterable[str]:
+    format = files.identify(data)
+    if format in _LISTINGS:
+        files.check_dialect(dialect, format)
+        return _LISTINGS[format](data)
+    return programs.machine_of(data, dialect).disassemble(data, Options(dialect))

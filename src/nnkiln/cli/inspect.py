@@ -94,6 +94,7 @@ def _report(model: Model, shapes: Mapping[str, Shape], args: argparse.Namespace)
     return {
         "model": model.name,
         "format": model.format,
+        "details": dict(model.code.details) if model.code else {},
         "inputs": list(map(_tensor, model.inputs)),
         "outputs": list(map(_tensor, model.outputs)),
         "signatures": {
@@ -140,6 +141,8 @@ def _layer(
 
 def _print_report(report: Report) -> None:
     say(f"{report['model']}: {report['format']}, {counted(len(report['layers']), 'layer')}")
+    for name, detail in report["details"].items():
+        say(f"{name}: {detail}")
     say()
     ends = [(end, tensor) for end in ("input", "output") for tensor in report[f"{end}s"]]
     print_table(("", "name", "type", "scale", "zero point"), [_tensor_row(*end) for end in ends])

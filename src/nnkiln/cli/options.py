@@ -5,14 +5,19 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from nnkiln import api
-from nnkiln.api import Executable, Model, TensorInfo
+from nnkiln.api import Executable, Limits, Model, TensorInfo
 from nnkiln.cli.terminal import shape_text
 from nnkiln.errors import OptionError
 from nnkiln.ir.types import Shape
+from nnkiln.pipeline import TARGETS
+
+_LIMITED = {"depth": "calls in progress", "memory": "bytes in use", "steps": "instructions"}
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +31,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGrou
         "--signature", metavar="KEY", help="the entry point to use (default: the main subgraph)"
     )
     add_lowering_options(group)
+    add_dialect_option(group)
     group.add_argument("--cpu", help="such as x86-64-v3 (default: NNKILN_CPU, or this processor)")
     return group
 
@@ -46,9 +52,45 @@ def add_lowering_options(group: argparse._ArgumentGroup) -> None:
     )
 
 
+def add_dialect_option(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--dialect", help="the nncase release that wrote a .kmodel, such as 1.0 (default: detected)"
+    )
+
+
+def add_bytecode_options(parser: argparse.ArgumentParser) -> None:
+    group, usual = parser.add_argument_group("running bytecode"), Limits()
+    group.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        type=_imported,
+        metavar="NAME=MODULE:FUNCTION",
+        help="the Python function that the program imports under that name",
+    )
+    for limit in dataclasses.fields(Limits):
+        default = getattr(usual, limit.name) or "no limit"
+        group.add_argument(
+            f"--max-{limit.name}",
+            type=positive_count,
+            metavar="N",
+            help=f"the most {_LIMITED[limit.name]} (default: {default})",
+        )
+
+
+def limits_of(args: argparse.Namespace) -> Limits | None:
+    given = {name: most for name in _LIMITED if (most := getattr(args, f"max_{name}"))}
+    return Limits(**given) if given else None
+
+
 def add_compile_options(parser: argparse.ArgumentParser, threads: int | None = None) -> None:
     group = add_model_options(parser)
-    group.add_argument("--target", default="native", help="native (default) or reference")
+    group.add_argument(
+        "--target",
+        help=f"one of {', '.join(TARGETS)} (default: native, or the machine whose code the file "
+        "holds if that is no graph)",
+    )
     group.add_argument(
         "--strict", action="store_true", help="keep subnormal floats and exact NaN rules natively"
     )
@@ -59,21 +101,29 @@ def add_compile_options(parser: argparse.ArgumentParser, threads: int | None = N
         metavar="N",
         help=f"the most threads to use (default: {threads or 'as many as help'})",
     )
+    add_bytecode_options(parser)
 
 
 def load_model(path: Path, args: argparse.Namespace) -> Model:
-    return api.load(path).for_signature(args.signature)
+    return api.load(path, args.dialect).for_signature(args.signature)
+
+
+def target_for(model: Model, args: argparse.Namespace) -> str:
+    only = model.code.target if model.code and model.code.obstacle else None
+    return args.target or only or "native"
 
 
 def compile_with(args: argparse.Namespace, model: Model, shapes: Mapping[str, Shape]) -> Executable:
     return api.compile(
         model,
-        target=args.target,
+        target=target_for(model, args),
         threads=args.threads,
         cpu=args.cpu,
         rounding=args.rounding,
         shapes=shapes,
         strict=args.strict,
+        imports=dict(args.imports),
+        limits=limits_of(args),
     )
 
 
@@ -111,6 +161,17 @@ def positive_count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a whole number above 0")
     return int(text)
+
+
+def _imported(text: str) -> tuple[str, Callable[..., Any]]:
+    name, _, place = text.rpartition("=")
+    try:
+        function = pkgutil.resolve_name(place)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"'{text}' names no Python function: {error}") from None
+    if not name or not callable(function):
+        raise argparse.ArgumentTypeError(f"'{text}' is not NAME=MODULE:FUNCTION")
+    return name, function
 
 
 def named_shape(text: str) -> tuple[str, Shape]:

@@ -55,7 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     preparation = _preparation(args)
     model = options.load_model(args.model, args)
-    if blockers := model.blockers():
+    runs_own_code = model.code and model.code.target == options.target_for(model, args)
+    if not runs_own_code and (blockers := model.blockers()):
         raise UnsupportedError(f"{model.name} cannot be run:", blockers)
     if args.output:
         outputs.check_destination(args.output, len(model.outputs))

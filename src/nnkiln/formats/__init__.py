@@ -6,7 +6,7 @@ import functools
 import importlib
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from nnkiln.core.ops import OPS
@@ -84,15 +84,19 @@ def read(data: bytes) -> tuple[str, Module]:
     return name, reader(data)
 
 
-def identify(data: bytes) -> str:
-    """The name of a file's format. If it is no model, the error says what it is."""
+def identify(data: bytes, others: Mapping[str, bytes] | None = None) -> str:
+    """The name of a file's format. If it is no model, the error says what it is.
+
+    `others` tells how the files begin of formats that the caller reads itself.
+    """
     start = data[:_TELLING_BYTES]
-    for name, (pattern, _) in _READERS.items():
+    known = {name: pattern for name, (pattern, _) in _READERS.items()} | dict(others or {})
+    for name, pattern in known.items():
         if re.match(pattern, start, re.DOTALL):
             return name
     kinds = (kind for pattern, kind in _OTHER_FILES.items() if re.match(pattern, start, re.DOTALL))
     kind = next(kinds, "of an unknown kind")
-    raise FormatError(f"the file is {kind} (nnkiln reads {', '.join(_READERS)} models)")
+    raise FormatError(f"the file is {kind} (nnkiln reads {', '.join(known)} models)")
 
 
 def write(
@@ -115,11 +119,11 @@ def to_bytes(
     return b"".join(_chunks(module, format, shapes, rounding))
 
 
-def format_of(path: Path) -> str:
-    """The format that would be written to a path."""
-    extension = path.suffix.lower().removeprefix(".")
-    if extension not in _WRITTEN:
-        raise OptionError(f"{path}: the name must end in .{' or .'.join(_WRITTEN)}")
+def format_of(path: Path, others: Collection[str] = ()) -> str:
+    """The format that would be written to a path. The caller writes the `others` itself."""
+    extension, known = path.suffix.lower().removeprefix("."), (*_WRITTEN, *others)
+    if extension not in known:
+        raise OptionError(f"{path}: the name must end in .{' or .'.join(known)}")
     return extension
 
 

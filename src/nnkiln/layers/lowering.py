@@ -6,7 +6,7 @@ be lowered once the data is known.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nnkiln.core.builder import Builder
@@ -56,6 +56,17 @@ def find_blockers(graph: Graph) -> tuple[str, ...]:
     except GraphError:
         pass  # A broken rule is no missing feature, and may hold for the stored shapes only.
     return ()
+
+
+def dynamic_shapes(source: Graph, stage: Stage) -> Iterator[Blocker]:
+    """Why the first stage is not the whole model, for a file that holds one static graph."""
+    reason = "with a shape that depends on data"
+    if stage.rest:
+        yield reason, stage.rest.graph.nodes[0].origin
+    results = stage.rest.graph.inputs if stage.rest else source.outputs
+    origins = {y: node.origin for node in source.nodes for y in node.outputs}
+    for position in stage.sized:
+        yield reason, origins.get(results[position])
 
 
 def lower_stage(

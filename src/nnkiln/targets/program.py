@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+
+from nnkiln.ir.types import Array, TensorType
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +23,26 @@ class Program:
 
     call: Callable[..., Any]
     arena_bytes: int | None = None  # where the target plans its memory ahead
+
+
+def checked(
+    run: Callable[[Sequence[Array]], Sequence[Array]], types: Sequence[TensorType]
+) -> Program:
+    """The program of a target that runs in Python. `run` returns fresh arrays."""
+
+    def call(*inputs: Any) -> Any:
+        if len(inputs) != len(types) or not all(map(_fits, inputs, types)):
+            return NotImplemented
+        outputs = tuple(run(inputs))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    return Program(call)
+
+
+def _fits(array: Any, wanted: TensorType) -> bool:
+    return (
+        type(array) is np.ndarray
+        and (array.dtype, array.shape) == (wanted.dtype, wanted.shape)
+        and array.flags.c_contiguous
+        and array.flags.aligned
+    )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nnkiln.core.ops import OPS
@@ -11,10 +11,7 @@ from nnkiln.formats.tosa.legalization import to_tosa
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Shape
-from nnkiln.layers.blockers import Blocker
-from nnkiln.layers.lowering import Remainder, Stage, lower_stage
-
-_DATA_DEPENDENT = "with a shape that depends on data"
+from nnkiln.layers.lowering import Remainder, dynamic_shapes, lower_stage
 
 
 def tosa_graph(
@@ -25,17 +22,8 @@ def tosa_graph(
     shapes = [x.shape for x in source.inputs] if shapes is None else shapes
     stage = lower_stage(Remainder(source), shapes, (), rounding)
     is_from_tosa = any(node.op in OPS for node in source.nodes)
-    graph = to_tosa(stage.graph, [*_dynamic_shapes(source, stage)], wraps=not is_from_tosa)
+    graph = to_tosa(stage.graph, [*dynamic_shapes(source, stage)], wraps=not is_from_tosa)
     return _with_output_names(graph, [y.name for y in source.outputs])
-
-
-def _dynamic_shapes(source: Graph, stage: Stage) -> Iterator[Blocker]:
-    if stage.rest:
-        yield _DATA_DEPENDENT, stage.rest.graph.nodes[0].origin
-    results = stage.rest.graph.inputs if stage.rest else source.outputs
-    origins = {y: node.origin for node in source.nodes for y in node.outputs}
-    for position in stage.sized:
-        yield _DATA_DEPENDENT, origins.get(results[position])
 
 
 def _with_output_names(graph: Graph, names: Sequence[str]) -> Graph:

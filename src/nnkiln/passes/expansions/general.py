@@ -8,6 +8,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.core.evaluate import evaluate_node
 from nnkiln.core.ops import OPS
 from nnkiln.ir.graph import Node, Value, constant
+from nnkiln.passes.flattening import inline
 from nnkiln.passes.fusion import ANCHORS
 from nnkiln.passes.rewriting import Rules
 
@@ -16,9 +17,7 @@ RULES = Rules()
 _ANCHOR_OPS = [op for op, signature in OPS.items() if signature.kind in ANCHORS]
 
 
-@RULES.on("composite")
-def inline(b: Builder, node: Node) -> tuple[Value, ...]:
-    return b.inline(node.attrs["body"], node.inputs)
+RULES.on("composite")(inline)
 
 
 @RULES.on("conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d")

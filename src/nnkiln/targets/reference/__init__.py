@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
 
 from nnkiln.core.evaluate import State, evaluate
-from nnkiln.ir.graph import Graph, Value
-from nnkiln.targets.program import Program
+from nnkiln.ir.graph import Graph
+from nnkiln.ir.types import Array
+from nnkiln.targets.program import Program, checked
 
 
 def compile_graph(graph: Graph, state: State | None = None) -> Program:
     state = {} if state is None else state
 
-    def call(*inputs: Any) -> Any:
-        if len(inputs) != len(graph.inputs) or not all(map(_fits, inputs, graph.inputs)):
-            return NotImplemented
+    def run(inputs: Sequence[Array]) -> list[Array]:
         # A result may be a view of an input, of a constant or of another result.
-        outputs = tuple(result.copy(order="C") for result in evaluate(graph, inputs, state))
-        return outputs[0] if len(outputs) == 1 else outputs
+        return [result.copy(order="C") for result in evaluate(graph, inputs, state)]
 
-    return Program(call)
-
-
-def _fits(array: Any, value: Value) -> bool:
-    return (
-        type(array) is np.ndarray
-        and (array.dtype, array.shape) == (value.dtype, value.shape)
-        and array.flags.c_contiguous
-        and array.flags.aligned
-    )
+    return checked(run, [x.type for x in graph.inputs])

@@ -7,6 +7,7 @@ from nnkiln.formats.tosa.legalization import floats, indexing, variables
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import INT64
 from nnkiln.passes.constant_folding import fold_constants
+from nnkiln.passes.flattening import inline
 from nnkiln.passes.rewriting import Rules, rewrite
 from nnkiln.passes.simplification import simplify
 
@@ -20,9 +21,7 @@ def expand(graph: Graph) -> Graph:
     return graph
 
 
-@_STRUCTURE.on("composite")
-def inline(b: Builder, node: Node) -> tuple[Value, ...]:
-    return b.inline(node.attrs["body"], node.inputs)
+_STRUCTURE.on("composite")(inline)
 
 
 @_STRUCTURE.on("check")
