@@ -95,8 +95,8 @@ class Section:
 class Module:
     """`pools` lists (location, size), and `shared_pools` (module, size).
 
-    In the early container a module is one function, all of `.text`. The sizes of its input and
-    output pools are the function's here too, and are not in `pools`.
+    In the early container a module is one function, all of `.text`. Only that container lists the
+    input and output pools, in no fixed order; it is the function's sizes that are written.
     """
 
     functions: tuple[Function, ...]
@@ -210,8 +210,7 @@ def _read_early_module(cursor: _Cursor) -> Module:
     module = Module((), sections, pools, _name(name))
     sizes = module.pool_size("input"), module.pool_size("output")
     function = Function(inputs, outputs, *sizes, 0, len(module.section(".text")))
-    own_pools = tuple(pool for pool in pools if pool[0] not in ("input", "output"))
-    return replace(module, functions=(function,), pools=own_pools)
+    return replace(module, functions=(function,))
 
 
 def _read_pools(cursor: _Cursor, count: int) -> tuple[tuple[str, int], ...]:
@@ -302,10 +301,11 @@ def write(model: KModel) -> bytes:
 
 
 def _module(module: Module, offset: int) -> bytes:
-    tables = _pools(module.pools) + b"".join(_SHARED_POOL.pack(*p) for p in module.shared_pools)
+    pools = [pool for pool in module.pools if pool[0] not in ("input", "output")]
+    tables = _pools(pools) + b"".join(_SHARED_POOL.pack(*p) for p in module.shared_pools)
     tables += b"".join(map(_function, module.functions))
     body = _padded(tables + _sections(module, offset + _MODULE.size + len(tables)))
-    counts = map(len, (module.pools, module.shared_pools, module.sections, module.functions))
+    counts = map(len, (pools, module.shared_pools, module.sections, module.functions))
     sizes = _MODULE.size, _MODULE.size + len(body)
     return _MODULE.pack(_name_field(module.type), module.version, *sizes, *counts) + body
 
@@ -317,8 +317,7 @@ def _early_module(module: Module, offset: int) -> bytes:
         raise FormatError("the early container has no shared pools")
     (function,) = module.functions
     sizes = ("input", function.input_pool_size), ("output", function.output_pool_size)
-    # nncase lists them from the last location to the first.
-    pools = sorted((*module.pools, *sizes), key=lambda pool: -_LOCATION_CODES[pool[0]])
+    pools = (dict(module.pools) | dict(sizes)).items()
     tables = _pools(pools) + _ports(function.inputs) + _ports(function.outputs)
     body = _padded(tables + _sections(module, offset + _EARLY_MODULE.size + len(tables)))
     counts = map(len, (pools, function.inputs, function.outputs, module.sections))

@@ -177,7 +177,8 @@ def _in_order(dialect: str) -> Iterator[StackOpcode]:
         "Push the address of a byte of a pool. In the input and output pools, it lies in the "
         "tensor that starts last at or before the offset. `subres_id` is ignored."
     )
-    yield _row("lea_buffer", "-> addr", meaning, dict(location=_LOCATION, subres_id=U8, offset=U32))
+    fields = {"location": _LOCATION, "subres_id": U8, "offset": U32}
+    yield _row("lea_buffer", "-> addr", meaning, fields)
     yield from _accesses("elem", "addr index", "at that index of the array at addr")
     yield from map(_extension, _arguments())
     yield _row("dup", "a:alike -> a:alike a:alike", "Copy the top of the stack.")
