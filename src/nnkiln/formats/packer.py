@@ -38,9 +38,9 @@ Fields: TypeAlias = dict[int, Number | BeyondEnd | int | None]
 class Packer:
     """Each method returns a reference to what it wrote, which a later table can hold."""
 
-    def __init__(self) -> None:
+    def __init__(self, alignment: int = ALIGNMENT) -> None:
         self.builder = flatbuffers.Builder()
-        self.builder.Prep(ALIGNMENT, 0)  # makes the whole a multiple of it
+        self.builder.Prep(alignment, 0)  # makes the whole a multiple of it
         self._file_offsets: dict[int, BeyondEnd] = {}
 
     @property
