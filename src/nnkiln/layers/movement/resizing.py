@@ -53,7 +53,7 @@ class _Axis:
 
 
 @dataclass(frozen=True, slots=True)
-class _Sampling:
+class Sampling:
     """What the file asks for along one axis."""
 
     size: int
@@ -92,23 +92,26 @@ class _Sampling:
     for_each("T int32 -> T", "float32 float16 bfloat16 int8 uint8 int16 uint16 int32 uint32 bool"),
 )
 def resize_nearest_neighbor(layer: Layer, x: Operand, size: Operand) -> Value:
-    samplings = _samplings(layer, x, size)
+    return nearest(layer.builder, x.value, _samplings(layer, x, size))
+
+
+def nearest(builder: Builder, x: Value, samplings: Sequence[Sampling]) -> Value:
     # Rounding down is rounding to nearest from half a cell before.
     axes = [each.exact(half_cell_back=not each.align_corners) for each in samplings]
     picks = list(map(_nearest_cells, samplings))
     if all(map(_picks_the_same, axes, picks)):
-        return _core_resize(layer.builder, x.value, "nearest", axes)
-    return _take(layer.builder, _take(layer.builder, x.value, 2, picks[1]), 1, picks[0])
+        return _core_resize(builder, x, "nearest", axes)
+    return _take(builder, _take(builder, x, 2, picks[1]), 1, picks[0])
 
 
-def _nearest_cells(sampling: _Sampling) -> Array:
+def _nearest_cells(sampling: Sampling) -> Array:
     positions = sampling.rounded(half_cell_back=False).astype(float)
     return np.asarray(np.minimum(positions + sampling.align_corners / 2, sampling.size - 1), INT32)
 
 
 def _picks_the_same(axis: _Axis, cells: Array) -> bool:
-    nearest = (2 * axis.numerators + axis.unit) // (2 * axis.unit)
-    return axis.suits_core and np.array_equal(np.clip(nearest, 0, axis.size - 1), cells)
+    closest = (2 * axis.numerators + axis.unit) // (2 * axis.unit)
+    return axis.suits_core and np.array_equal(np.clip(closest, 0, axis.size - 1), cells)
 
 
 @layer_op(
@@ -123,13 +126,13 @@ def resize_bilinear(layer: Layer, x: Operand, size: Operand) -> Value:
     if samplings[0].align_corners and samplings[0].half_pixel:
         raise GraphError("align_corners and half_pixel_centers cannot both be set")
     if x.dtype == FLOAT32:
-        return _bilinear_float(layer.builder, x.value, samplings)
+        return bilinear_float(layer.builder, x.value, samplings)
     if x.dtype == UINT8:
         return _bilinear_uint8(layer.builder, x.value, samplings)
     return _bilinear_signed(layer.builder, x.value, samplings)
 
 
-def _bilinear_float(builder: Builder, x: Value, samplings: Sequence[_Sampling]) -> Value:
+def bilinear_float(builder: Builder, x: Value, samplings: Sequence[Sampling]) -> Value:
     axes = [each.exact(each.half_pixel) for each in samplings]
     positions = [each.rounded(each.half_pixel) for each in samplings]
     if all(map(_lies_at, axes, positions)):
@@ -137,7 +140,7 @@ def _bilinear_float(builder: Builder, x: Value, samplings: Sequence[_Sampling]) 
     return _interpolate(builder, x, positions, 1, FLOAT32)
 
 
-def _bilinear_uint8(builder: Builder, x: Value, samplings: Sequence[_Sampling]) -> Value:
+def _bilinear_uint8(builder: Builder, x: Value, samplings: Sequence[Sampling]) -> Value:
     """LiteRT adds four float32 terms, and the order of its roundings decides ties."""
     axes = [each.exact(each.half_pixel) for each in samplings]
     positions = [each.rounded(each.half_pixel) for each in samplings]
@@ -155,7 +158,7 @@ def _bilinear_uint8(builder: Builder, x: Value, samplings: Sequence[_Sampling]) 
     return builder.op("cast", builder.op("add", total, 0.5), dtype=UINT8, rounding="truncate")
 
 
-def _bilinear_signed(builder: Builder, x: Value, samplings: Sequence[_Sampling]) -> Value:
+def _bilinear_signed(builder: Builder, x: Value, samplings: Sequence[Sampling]) -> Value:
     axes = [each.fixed_point() for each in samplings]
     if all(axis.suits_core for axis in axes):
         total = _core_resize(builder, x, "bilinear", axes)
@@ -169,17 +172,20 @@ def _bilinear_signed(builder: Builder, x: Value, samplings: Sequence[_Sampling])
     return builder.cast(y, x.dtype)
 
 
-def _samplings(layer: Layer, x: Operand, size: Operand) -> list[_Sampling]:
+def _samplings(layer: Layer, x: Operand, size: Operand) -> list[Sampling]:
     sizes = x.shape_of_rank(4)[1:3]
     if size.shape != (2,):
         raise GraphError(f"the size must be int32[2], not {size.value.type}")
-    counts = size.constant().tolist()
+    flags = [layer.options.get(name, False) for name in ("align_corners", "half_pixel_centers")]
+    return checked_samplings(sizes, size.constant().tolist(), *flags)
+
+
+def checked_samplings(sizes: Sequence[int], counts: list[int], *flags: bool) -> list[Sampling]:
     if min(*sizes, *counts) < 1:
         raise GraphError(f"an image of {list(sizes)} cells cannot be resized to {counts}")
     if max(*sizes, *counts) > _MOST_SAMPLES:
         raise UnsupportedError(f"with a height or width over {_MOST_SAMPLES:,}")
-    flags = [layer.options.get(name, False) for name in ("align_corners", "half_pixel_centers")]
-    return [_Sampling(cells, count, *flags) for cells, count in zip(sizes, counts, strict=True)]
+    return [Sampling(cells, count, *flags) for cells, count in zip(sizes, counts, strict=True)]
 
 
 def _lies_at(axis: _Axis, positions: Array) -> bool:

@@ -23,7 +23,7 @@ from nnkiln.layers.table import Layer, Operand, layer_op
 
 
 @dataclass(frozen=True, slots=True)
-class _Span:
+class Span:
     """The elements that are taken along one axis."""
 
     first: int | Value  # an int64 vector of one element, if it is known only at run time
@@ -58,12 +58,12 @@ def slice_(layer: Layer, x: Operand, begin: Operand, size: Operand) -> Value:
     spans = []
     for axis, length in enumerate(x.shape):
         if (count := counts.constant(axis)) == -1:
-            spans.append(_Span(starts.constant(axis), max(length - starts.constant(axis), 0)))
+            spans.append(Span(starts.constant(axis), max(length - starts.constant(axis), 0)))
         elif count < 0:
             raise GraphError(f"the size along axis {axis} is {count}; it must be at least -1")
         else:
-            spans.append(_Span(starts.entries[axis], count))
-    return _taken(layer.builder, x.value, spans)
+            spans.append(Span(starts.entries[axis], count))
+    return take_spans(layer.builder, x.value, spans)
 
 
 @layer_op(
@@ -78,17 +78,17 @@ def strided_slice(
 ) -> Value:
     count = check_one_for_each_axis(begin)
     vectors = [_vector(layer.builder, each, count) for each in (begin, end, strides)]
-    spans: list[_Span] = []
+    spans: list[Span] = []
     shape = []
     for index in _subscripts(layer, count, len(x.shape)):
         if index is not None and _is_set(layer, "new_axis_mask", index):
             shape.append(1)
             continue
         length = x.shape[len(spans)]
-        spans.append(_Span(0, length) if index is None else _span(layer, index, length, *vectors))
+        spans.append(Span(0, length) if index is None else _span(layer, index, length, *vectors))
         if index is None or not _is_set(layer, "shrink_axis_mask", index):
             shape.append(spans[-1].count)
-    return layer.builder.reshape(_taken(layer.builder, x.value, spans), shape)
+    return layer.builder.reshape(take_spans(layer.builder, x.value, spans), shape)
 
 
 @layer_op(
@@ -122,7 +122,7 @@ def _subscripts(layer: Layer, count: int, rank: int) -> list[int | None]:
 
 def _span(
     layer: Layer, index: int, length: int, begin: _Vector, end: _Vector, strides: _Vector
-) -> _Span:
+) -> Span:
     if not (step := strides.constant(index)):
         raise GraphError(f"entry {index} of the strides is 0")
     from_edge, to_edge = (_is_set(layer, mask, index) for mask in ("begin_mask", "end_mask"))
@@ -133,11 +133,11 @@ def _span(
     else:
         start = None if from_edge else begin.constant(index)
         taken = range(length)[start : None if to_edge else end.constant(index) : step]
-        return _Span(taken.start if taken else 0, len(taken), step)
+        return Span(taken.start if taken else 0, len(taken), step)
     if not count:
-        return _Span(0, 0)
+        return Span(0, 0)
     first = (0 if step > 0 else -1) if from_edge else begin.entries[index]
-    return _Span(_counted_from_the_start(layer.builder, first, length), count, step)
+    return Span(_counted_from_the_start(layer.builder, first, length), count, step)
 
 
 def _counted_from_the_start(builder: Builder, position: int | Value, length: int) -> int | Value:
@@ -166,7 +166,7 @@ def _entries(builder: Builder, vector: Value) -> Iterator[int | Value]:
             yield from (sliced(builder, flat, 0, index, 1) for index in range(value.type.size))
 
 
-def _taken(builder: Builder, x: Value, spans: Sequence[_Span]) -> Value:
+def take_spans(builder: Builder, x: Value, spans: Sequence[Span]) -> Value:
     for axis, (span, length) in enumerate(zip(spans, x.shape, strict=True)):
         _check_within(builder, span, length, f"axis {axis} of the shape {list(x.shape)}")
     lows = [span.first - span.behind if isinstance(span.first, int) else 0 for span in spans]
@@ -184,7 +184,7 @@ def _taken(builder: Builder, x: Value, spans: Sequence[_Span]) -> Value:
     return flipped(builder, y, [axis for axis, span in enumerate(spans) if span.step < 0])
 
 
-def _check_within(builder: Builder, span: _Span, length: int, axis: str) -> None:
+def _check_within(builder: Builder, span: Span, length: int, axis: str) -> None:
     least, most = span.behind, length - span.extent + span.behind
     if isinstance(span.first, Value) and least <= most:
         message = f"the slice must begin from {least} to {most} along {axis}"
@@ -195,7 +195,7 @@ def _check_within(builder: Builder, span: _Span, length: int, axis: str) -> None
         raise GraphError(f"a slice that spans {span.extent} from {span.first} leaves {axis}")
 
 
-def _dynamic_box(builder: Builder, x: Value, spans: Sequence[_Span]) -> Value:
+def _dynamic_box(builder: Builder, x: Value, spans: Sequence[Span]) -> Value:
     firsts = [constant([s.first], INT64) if isinstance(s.first, int) else s.first for s in spans]
     corner = joined(builder, firsts, 0)
     if any(behind := [span.behind for span in spans]):

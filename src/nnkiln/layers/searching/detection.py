@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -19,7 +20,7 @@ from nnkiln.layers.table import Layer, Operand, layer_op
 
 
 @dataclass(frozen=True, slots=True)
-class _Options:
+class DetectionOptions:
     max_detections: int
     max_classes_per_detection: int
     detections_per_class: int
@@ -46,7 +47,17 @@ _DEFAULTS = {"detections_per_class": 100, "use_regular_nms": 0, "nms_score_thres
 def detection_postprocess(
     layer: Layer, encodings: Operand, predictions: Operand, anchors: Operand
 ) -> list[Value]:
-    b, options = layer.builder, _read_options(layer)
+    return detect(layer.builder, _read_options(layer), encodings, predictions, anchors)
+
+
+def detect(
+    b: Builder,
+    options: DetectionOptions,
+    encodings: Operand,
+    predictions: Operand,
+    anchors: Operand,
+) -> list[Value]:
+    """The boxes, their classes, their scores and their count."""
     corners = _decoded(b, encodings, anchors, options)
     box_count, columns = corners.shape[1], predictions.shape_of_rank(3)[2]
     expect_shape(predictions, 1, box_count, columns)
@@ -77,7 +88,7 @@ def detection_postprocess(
 
 
 def _by_box(
-    b: Builder, corners: Value, stored: Value, predictions: Operand, options: _Options
+    b: Builder, corners: Value, stored: Value, predictions: Operand, options: DetectionOptions
 ) -> tuple[Kept, Value, Value]:
     """Each box competes with its best score. Only those that are kept need their classes."""
     best = b.reshape(b.op("reduce_max", stored, axis=1), (1, stored.shape[0]))
@@ -89,7 +100,7 @@ def _by_box(
 
 
 def _by_class(
-    b: Builder, corners: Value, stored: Value, predictions: Operand, options: _Options
+    b: Builder, corners: Value, stored: Value, predictions: Operand, options: DetectionOptions
 ) -> tuple[Kept, Value, Value]:
     """A box suppresses others within a class, and may be kept for several classes."""
     scores = _real(b, b.transpose(stored, (1, 0)), predictions)
@@ -99,7 +110,11 @@ def _by_class(
 
 
 def _suppress(
-    b: Builder, corners: Value, scores: Value, options: _Options, most_per_class: int | None = None
+    b: Builder,
+    corners: Value,
+    scores: Value,
+    options: DetectionOptions,
+    most_per_class: int | None = None,
 ) -> Kept:
     indices = positions(b, corners.shape[1])
 
@@ -114,7 +129,7 @@ def _suppress(
     return suppress(b, corners, candidates, rescore, room, room, most_per_class)
 
 
-def _decoded(b: Builder, encodings: Operand, anchors: Operand, options: _Options) -> Value:
+def _decoded(b: Builder, encodings: Operand, anchors: Operand, options: DetectionOptions) -> Value:
     """The corners, as [4, boxes]. Both operands hold a centre and a size for each box."""
     _, box_count, length = encodings.shape_of_rank(3)
     expect_shape(encodings, 1, max(box_count, 1), max(length, 4))
@@ -140,11 +155,15 @@ def _real(b: Builder, x: Value, tensor: Operand) -> Value:
     return b.op("mul", b.op("sub", b.cast(x, FLOAT32), tensor.zero_point), tensor.scale)
 
 
-def _read_options(layer: Layer) -> _Options:
-    names = [field.name for field in fields(_Options)]
-    given = _DEFAULTS | read_numbers(layer.options.get("custom_options") or b"", names)
+def _read_options(layer: Layer) -> DetectionOptions:
+    names = [field.name for field in fields(DetectionOptions)]
+    stored = read_numbers(layer.options.get("custom_options") or b"", names)
+    return checked_options(_DEFAULTS | stored)
+
+
+def checked_options(given: Mapping[str, float]) -> DetectionOptions:
     values: dict[str, Any] = {}
-    for field in fields(_Options):
+    for field in fields(DetectionOptions):
         if field.name not in given:
             raise GraphError(f"the option {field.name} is missing")
         number = given[field.name]
@@ -158,4 +177,4 @@ def _read_options(layer: Layer) -> _Options:
             raise GraphError(f"{name} is {values[name]}; it must be at least 1")
     if not 0 < (threshold := values["nms_iou_threshold"]) <= 1:
         raise GraphError(f"nms_iou_threshold is {threshold:g}; it must be above 0 and at most 1")
-    return _Options(**values)
+    return DetectionOptions(**values)

@@ -1,0 +1,70 @@
+"""Strided windows, which is how tensor instructions see memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nnkiln.ir.types import Array, DType, Shape
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """Elements around `address`. Strides count elements, and may be zero or negative.
+
+    The bytes that it touches lie from `address + low` up to `address + high`.
+    """
+
+    address: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    low: int = field(init=False)
+    high: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # A stride that is never taken may be anything, so it is made harmless.
+        is_empty = not self.size
+        axes = list(zip(self.shape, self.strides, strict=True))
+        strides = tuple(0 if is_empty or length == 1 else stride for length, stride in axes)
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, strides, strict=True)]
+        low = sum(min(reach, 0) for reach in reaches)
+        high = sum(max(reach, 0) for reach in reaches) + (not is_empty)
+        object.__setattr__(self, "strides", strides)
+        object.__setattr__(self, "low", low * self.dtype.itemsize)
+        object.__setattr__(self, "high", high * self.dtype.itemsize)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(length == 1 or stride == dense for length, stride, dense in axes)
+
+    def overlaps_itself(self) -> bool:
+        axes = zip(map(abs, self.strides), self.shape, strict=True)
+        reach = 0
+        for stride, length in sorted(axis for axis in axes if axis[1] > 1 and self.size):
+            if stride <= reach:
+                return np.unique(self.offsets()).size < self.size
+            reach += stride * (length - 1)
+        return False
+
+    def offsets(self) -> Array:
+        """How many elements each one lies after the first."""
+        steps = zip(np.indices(self.shape, sparse=True), self.strides, strict=True)
+        return np.asarray(sum(index * stride for index, stride in steps), np.int64)
+
+    def view(self, buffer: Any, offset: int) -> Array:
+        """The elements, given that `address` is at `offset` in a buffer that holds them all."""
+        strides = tuple(stride * self.dtype.itemsize for stride in self.strides)
+        return np.ndarray(self.shape, self.dtype, buffer, offset, strides)
