@@ -24,7 +24,7 @@ def narrowed(b: Builder, x: Value, axis: int, start: int, size: int) -> Value:
     return b.op("slice", x, start=corner, size=resized(x.shape, axis, size))
 
 
-def padded(b: Builder, x: Value, fill: int, amounts: Mapping[int, Shape]) -> Value:
+def padded(b: Builder, x: Value, fill: float, amounts: Mapping[int, Shape]) -> Value:
     """`amounts` has (before, after) by axis. A constant stays one, however much it grows."""
     padding = tuple(amounts.get(axis, (0, 0)) for axis in range(len(x.shape)))
     if not any(map(any, padding)):
@@ -49,3 +49,11 @@ def taken(b: Builder, x: Value, axis: int, positions: Array) -> Value:
         return b.reshape(x, shape)
     indices = b.op("tile", constant(flat[np.newaxis], INT32), multiples=(outer, 1))
     return b.reshape(b.op("gather", b.reshape(x, (outer, x.shape[axis], inner)), indices), shape)
+
+
+def gathered(b: Builder, x: Value, axis: int, indices: Value) -> Value:
+    """As `taken`, for a vector of indices that may be known only at run time."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    rows = b.reshape(x, (math.prod(before), x.shape[axis], math.prod(after)))
+    each_row = b.op("tile", b.reshape(indices, (1, *indices.shape)), multiples=(rows.shape[0], 1))
+    return b.reshape(b.op("gather", rows, each_row), (*before, *indices.shape, *after))

@@ -7,6 +7,7 @@ from nnkiln.formats.tosa.legalization import floats, indexing, variables
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import INT64
 from nnkiln.passes.constant_folding import fold_constants
+from nnkiln.passes.expansions import indexing as boxes
 from nnkiln.passes.flattening import inline
 from nnkiln.passes.rewriting import Rules, rewrite
 from nnkiln.passes.simplification import simplify
@@ -16,7 +17,7 @@ _STRUCTURE = Rules()
 
 def expand(graph: Graph) -> Graph:
     graph = simplify(fold_constants(rewrite(graph, _STRUCTURE)))
-    for rules in (floats.QUANTIZING, floats.RULES, indexing.RULES, variables.RULES):
+    for rules in (floats.QUANTIZING, floats.RULES, boxes.RULES, indexing.RULES, variables.RULES):
         graph = rewrite(graph, rules, repeat=False)
     return graph
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from nnkiln.ir.types import (
     Shape,
     is_float,
 )
+from nnkiln.passes.expansions.movement import gathered
 
 # RESIZE's own limits, and that of level 8K on the ratio.
 _LARGEST_SIDE = 16383
@@ -33,14 +33,6 @@ _LARGEST_RATIO = 256
 def part(b: Builder, x: Value, axis: int, first: int, count: int) -> Value:
     start = tuple(first * (each == axis) for each in range(len(x.shape)))
     return b.op("slice", x, start=start, size=(*x.shape[:axis], count, *x.shape[axis + 1 :]))
-
-
-def taken(b: Builder, x: Value, axis: int, indices: Value) -> Value:
-    """As NumPy's `take`, for indices along one axis."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    rows = b.reshape(x, (math.prod(before), x.shape[axis], math.prod(after)))
-    each_row = b.op("tile", b.reshape(indices, (1, *indices.shape)), multiples=(rows.shape[0], 1))
-    return b.reshape(b.op("gather", rows, each_row), (*before, *indices.shape, *after))
 
 
 def _sums_in(dtype: DType) -> DType:
@@ -167,7 +159,7 @@ def _gathered(b: Legalizer, node: Node) -> Value:
         cell, rest = np.divmod(np.arange(node.output.shape[axis]) * step + offset, unit)
         before, after = np.maximum(cell, 0), np.minimum(cell + 1, x.shape[axis] - 1)
         if attrs["mode"] == "nearest":
-            x = taken(b, x, axis, constant(np.where(2 * rest >= unit, after, before), INT32))
+            x = gathered(b, x, axis, constant(np.where(2 * rest >= unit, after, before), INT32))
         else:
             sides = (
                 _weighted(b, x, axis, cells, share / unit if is_float(x.dtype) else share)
@@ -178,7 +170,7 @@ def _gathered(b: Legalizer, node: Node) -> Value:
 
 
 def _weighted(b: Legalizer, x: Value, axis: int, cells: Array, shares: Array) -> Value:
-    x = taken(b, x, axis, constant(cells, INT32))
+    x = gathered(b, x, axis, constant(cells, INT32))
     x = x if is_float(x.dtype) else b.int32(x)
     return b.op("mul", x, constant(shares.reshape(-1, *(1,) * (3 - axis)), x.dtype))
 

@@ -7,7 +7,8 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import INT32, INT64, limits
-from nnkiln.passes.expansions.movement import narrowed, padded, taken
+from nnkiln.passes.expansions.movement import narrowed
+from nnkiln.passes.expansions.volumes import depth_as_channels, windows
 from nnkiln.passes.ranges import CHANNEL_SUMS
 from nnkiln.passes.rewriting import Rules
 
@@ -17,21 +18,7 @@ RULES = Rules()
 _FEWEST_CHANNELS_OF_A_PART = 8
 
 
-@RULES.on("conv3d")
-def depth_as_channels(b: Builder, node: Node) -> Value:
-    """The planes under each window are laid side by side in the channels of one image."""
-    x, weights, bias = node.inputs
-    images, planes, *plane = node.output.shape
-    filters, depth, height, width, channels = weights.shape
-    stacked = b.transpose(_windows(b, node, x, 1), (0, 1, 3, 4, 2, 5))
-    stacked = b.reshape(stacked, (images * planes, *x.shape[2:4], depth * channels))
-    weights = b.transpose(weights, (0, 2, 3, 1, 4))
-    weights = b.reshape(weights, (filters, height, width, depth * channels))
-    window = {name: node.attrs[name][1:] for name in ("stride", "dilation")}
-    y = b.op(
-        "conv2d", stacked, weights, bias, pad=node.attrs["pad"][2:], **window, **_zero_points(node)
-    )
-    return b.reshape(y, (images, planes, *plane))
+RULES.on("conv3d")(depth_as_channels)
 
 
 @RULES.on("depthwise_conv2d")
@@ -66,7 +53,7 @@ def weights_known_only_at_run_time(b: Builder, node: Node) -> Value | None:
         return None
     filters, height, width, depth = weights.shape
     groups, pixels, terms = x.shape[3] // depth, node.output.shape[:3], height * width * depth
-    rows = _windows(b, node, _windows(b, node, x, 2), 1)
+    rows = windows(b, node, windows(b, node, x, 2), 1)
     rows = b.reshape(rows, (*pixels[:2], height, pixels[2], width, groups, depth))
     rows = b.transpose(rows, (5, 0, 1, 3, 2, 4, 6))
     rows = b.reshape(rows, (groups, node.output.type.size // filters, terms))
@@ -100,17 +87,5 @@ def sums_that_fit_32_bits(b: Builder, node: Node) -> Value | None:
     return b.op("add", *parts)
 
 
-def _zero_points(node: Node) -> dict[str, int]:
-    return {name: node.attrs[name] for name in ("input_zp", "weight_zp")}
-
-
 def _biased(b: Builder, sums: Value, bias: Value) -> Value:
     return b.op("add", sums, bias) if np.any(bias.data) else sums
-
-
-def _windows(b: Builder, node: Node, x: Value, axis: int) -> Value:
-    """One spatial axis becomes two: the convolution's windows along it, and their taps."""
-    stride, dilation = (node.attrs[name][axis - 1] for name in ("stride", "dilation"))
-    corners = np.arange(node.output.shape[axis])[:, np.newaxis] * stride
-    x = padded(b, x, node.attrs["input_zp"], {axis: node.attrs["pad"][2 * axis - 2 : 2 * axis]})
-    return taken(b, x, axis, corners + np.arange(node.inputs[1].shape[axis]) * dilation)
