@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from nnkiln.errors import ExecutionError
 from nnkiln.targets.bytecode.encoding import Instruction, Opcode
 
 # An entry of the stack: a signed 64-bit integer, which may be an address, or a real.
@@ -16,6 +17,7 @@ Number: TypeAlias = int | np.float32
 INTEGER, REAL = "int", "real"
 ANY = "any"
 ALIKE = "alike"  # either, but the same in each such slot of one instruction
+_NOUNS = {INTEGER: "an integer", REAL: "a real"}
 
 
 class Slot(NamedTuple):
@@ -61,3 +63,15 @@ StackInstruction: TypeAlias = Instruction[StackOpcode]
 
 def tag_of(value: Number) -> str:
     return INTEGER if isinstance(value, int) else REAL
+
+
+def check_tags(expected: Sequence[Slot], tags: Sequence[str]) -> str:
+    """Returns the tag of the ALIKE slots. Where a tag is ANY, it is not known and passes."""
+    alike = ANY
+    for slot, tag in zip(expected, tags, strict=True):
+        wanted = alike if slot.tag == ALIKE else slot.tag
+        if ANY not in (wanted, tag) and tag != wanted:
+            raise ExecutionError(f"{slot.name} must be {_NOUNS[wanted]}, but is {_NOUNS[tag]}")
+        if slot.tag == ALIKE and tag != ANY:
+            alike = tag
+    return alike

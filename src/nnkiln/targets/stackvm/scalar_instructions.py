@@ -23,9 +23,16 @@ _TARGET = {"target": branch_target(I32, "end")}
 _LOCATION = choice("location", LOCATIONS)
 # The ending of a name, and the datatype that it stands for. Pointers have 64 bits.
 _ELEMENTS = {
-    "i1": "i8", "i2": "i16", "i4": "i32", "i": "i64",
-    "u1": "u8", "u2": "u16", "u4": "u32", "u": "u64",
-    "br2": "bf16", "r4": "f32",
+    "i1": "i8",
+    "i2": "i16",
+    "i4": "i32",
+    "i": "i64",
+    "u1": "u8",
+    "u2": "u16",
+    "u4": "u32",
+    "u": "u64",
+    "br2": "bf16",
+    "r4": "f32",
 }
 
 _ON_EITHER = "a:alike b:alike -> result:alike"
@@ -86,11 +93,6 @@ def _arguments() -> Iterator[StackOpcode]:
     yield _row("ldarg", "-> value:any", meaning, {"index": U32})
     for index in range(6):
         yield _row(f"ldarg_{index}", "-> value:any", f"`ldarg {index}`.", family="ldarg")
-
-
-def argument_index(name: str, operands: Mapping[str, Any]) -> int:
-    """Of an instruction of the family "ldarg"."""
-    return int(operands["index"] if operands else name[-1])
 
 
 def _arithmetic() -> Iterator[StackOpcode]:

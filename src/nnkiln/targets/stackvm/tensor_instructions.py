@@ -104,7 +104,7 @@ FUNCTIONS = (
         "function_id:u32@1.0beta module_id:u32@seed..1.0beta module_id:u16@1.0beta "
         "num_src:u8 num_dst:u8",
         "addr dtype shape_reg stride_reg *",
-        "Run a function on dense buffers: first its inputs, then its outputs. "
+        "Run a function on these buffers: first its inputs, then its outputs. "
         "The datatype and the registers are pushed as numbers.",
         each=("num_src", "num_dst"),
     ),
