@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,20 @@ from nnkiln.targets.v0.operands import ELEMENTS, Constant
 from nnkiln.targets.v0.state import State, check_room, check_shape, described
 
 
-def loaded(value: Constant) -> Array:
+class Loaded(NamedTuple):
     """What a constant becomes before the code runs. A splat is a view of its one element."""
-    check_shape(value.shape)
+
+    array: Array
+    is_splat: bool
+
+
+def loaded(value: Constant) -> Loaded:
     # The code is not aligned, and NumPy is slow on arrays that are not.
     values = np.require(value.values(), requirements="A")
     values.flags.writeable = False
-    return np.broadcast_to(values[0], value.shape) if value.splat else values.reshape(value.shape)
+    if value.splat:
+        return Loaded(np.broadcast_to(values.reshape(()), value.shape), True)
+    return Loaded(values.reshape(value.shape), False)
 
 
 def _copy_of(vm: State, array: Array) -> Array:
@@ -29,7 +37,7 @@ def _copy_of(vm: State, array: Array) -> Array:
     return array.copy()
 
 
-def constant(vm: State, value: tuple[Array, bool], result: int) -> None:
+def constant(vm: State, value: Loaded, result: int) -> None:
     array, is_splat = value
     vm.locals[result] = _copy_of(vm, array) if is_splat else array
 
@@ -41,7 +49,7 @@ def _allocated(vm: State, element: str, shape: Shape, sizes: Sequence[int]) -> A
     return vm.allocate(ELEMENTS[element], shape)
 
 
-def _filled(buffer: Array, value: tuple[Array, bool]) -> Array:
+def _filled(buffer: Array, value: Loaded) -> Array:
     array, is_splat = value
     if (is_splat and array.size) or array.size == 1:
         buffer[...] = array.flat[0]
@@ -77,17 +85,17 @@ def alloc_stack_init(
     element: str,
     shape: Shape,
     sizes: Sequence[int],
-    value: tuple[Array, bool],
+    value: Loaded,
     result: int,
 ) -> None:
     vm.locals[result] = _on_stack(vm, _filled(_allocated(vm, element, shape, sizes), value))
 
 
-def alloc_static(vm: State, shape: Shape, value: tuple[Array, bool], result: int) -> None:
+def alloc_static(vm: State, shape: Shape, value: Loaded, result: int) -> None:
     frame, statics = vm.frames[-1], vm.image.statics
     place = frame.routine, frame.next
     if place not in statics:
-        statics[place] = _filled(vm.allocate(value[0].dtype, shape), value)
+        statics[place] = _filled(vm.allocate(value.array.dtype, shape), value)
     vm.locals[result] = statics[place]
 
 

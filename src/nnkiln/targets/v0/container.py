@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -54,6 +55,14 @@ class Emod:
     functions: tuple[Function, ...]
     imports: tuple[int, ...] = ()
     exports: tuple[int, ...] = (0,)
+
+    def names(self) -> list[str]:
+        """A different one for each function. Where its own will not do, it is # and its index."""
+        uses = Counter(function.name for function in self.functions)
+        return [
+            f.name if f.name[:1] not in ("", "#") and uses[f.name] == 1 else f"#{index}"
+            for index, f in enumerate(self.functions)
+        ]
 
 
 def read(data: bytes) -> Emod:

@@ -102,8 +102,7 @@ def branch_if(vm: State, condition: int, *ways: Any) -> None:
 
 
 def trace(vm: State, value: int) -> Event:
-    array = vm.locals[value]
-    return Event("trace", None if array is None else array.copy())
+    return Event("trace", vm.locals[value])
 
 
 def break_if(vm: State, condition: int) -> Event | None:

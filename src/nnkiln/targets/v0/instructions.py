@@ -219,10 +219,24 @@ GROUPS: dict[str, tuple[V0Opcode, ...]] = {
 # fmt: on
 
 INSTRUCTIONS = InstructionSet(row for group in GROUPS.values() for row in group)
-TERMINATORS = ("return", "br", "cond_br")
 
 
 def lettered(instruction: V0Instruction) -> Iterator[tuple[str, Any]]:
     """Each operand, after its letter in the signature."""
     operands = (instruction.operands[name] for name in instruction.opcode.fields)
     return zip(instruction.opcode.signature, operands, strict=True)
+
+
+def locals_of(instruction: V0Instruction) -> tuple[list[int], list[int]]:
+    """The locals whose values it uses, and those that it binds."""
+    used: list[int] = []
+    bound: list[int] = []
+    for letter, operand in lettered(instruction):
+        if letter in "sor":
+            (bound if letter == "r" else used).append(operand)
+        elif letter in "SR":
+            (bound if letter == "R" else used).extend(operand)
+        elif letter == "T":
+            used += [source for source, _ in operand]
+            bound += [destination for _, destination in operand]
+    return used, bound

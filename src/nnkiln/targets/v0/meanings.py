@@ -8,7 +8,6 @@ from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import INT8, INT16, INT32, UINT32, DType, Shape, is_float
 from nnkiln.targets.v0.kernels import Meaning
-from nnkiln.targets.v0.operands import FLOAT_PREDICATES
 
 
 def core(op: str) -> Meaning:
@@ -64,7 +63,16 @@ _ORDERED: dict[str, Meaning] = {
     "one": lambda b, x, y: b.op("logical_or", b.op("greater", x, y), b.op("greater", y, x)),
     "ord": lambda b, x, y: b.op("logical_and", b.op("equal", x, x), b.op("equal", y, y)),
 }
-_NEGATIONS = dict(zip(FLOAT_PREDICATES, reversed(FLOAT_PREDICATES), strict=True))
+_NEGATIONS = {
+    "ueq": "one",
+    "ugt": "ole",
+    "uge": "olt",
+    "ult": "oge",
+    "ule": "ogt",
+    "une": "oeq",
+    "uno": "ord",
+    "true": "false",
+}
 
 
 def compare(b: Builder, x: Value, y: Value, predicate: str) -> Value:

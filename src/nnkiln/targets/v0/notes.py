@@ -33,16 +33,17 @@ def attrs_for(
     return {
         INPUTS: _dumped([_tensor_note(value) for value in inputs]),
         OUTPUTS: _dumped([_tensor_note(value) for value in outputs]),
-    } | layer_attrs(placed)
+        LAYERS: layer_note(placed),
+    }
 
 
-def layer_attrs(placed: Iterable[Instruction[Any]]) -> dict[str, str]:
+def layer_note(placed: Iterable[Instruction[Any]]) -> str:
     """Each offset at which the comment changes, with the comment."""
     changes: list[tuple[int, str]] = []
     for instruction in placed:
         if instruction.comment != (changes[-1][1] if changes else ""):
             changes.append((instruction.offset, instruction.comment))
-    return {LAYERS: _dumped(changes)} if changes else {}
+    return _dumped(changes)
 
 
 def _dumped(note: object) -> str:

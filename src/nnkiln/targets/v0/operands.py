@@ -57,7 +57,6 @@ _SIZELESS = {
 }
 
 INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
-# Each of the second eight is the negation of its mirror image among the first.
 FLOAT_PREDICATES = (
     *("false", "oeq", "ogt", "oge", "olt", "ole", "one", "ord"),
     *("ueq", "ugt", "uge", "ult", "ule", "une", "uno", "true"),
@@ -109,7 +108,7 @@ def _read_constant(at: Cursor) -> Constant:
 def _write_constant(value: Constant) -> bytes:
     head = _TYPE.write(value.element) + _INTEGERS.write(value.shape) + bytes([value.splat])
     size = _stored_size(value.element, value.shape, value.splat)
-    if len(value.data) != size and not value.block:
+    if len(value.data) != size:
         width = ELEMENTS[value.element].itemsize
         raise FormatError(
             f"{value.element}{list(value.shape)} needs {size // width} elements, "

@@ -16,6 +16,7 @@ import numpy as np
 
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array, DType, Shape
+from nnkiln.targets.bytecode.encoding import Instruction
 from nnkiln.targets.machine import Event, Limits
 from nnkiln.targets.v0.container import FREE, Function, Type
 from nnkiln.targets.v0.kernels import Meaning, kernel_for
@@ -25,6 +26,7 @@ from nnkiln.targets.v0.operands import ELEMENTS, MOST_RANK
 Execute: TypeAlias = Callable[..., Event | None]
 
 _MOST_SIZE = 2**31 - 1
+_MOST_EXTENT = 2**48
 _BYTES_PER_LOCAL = 8
 # By NumPy's letter for signed, unsigned and float, and then by size.
 _READINGS = {
@@ -39,7 +41,9 @@ class Routine:
 
     function: Function
     name: str
+    instructions: Sequence[Instruction[Any]]
     steps: Sequence[tuple[Execute, tuple[Any, ...]]]
+    layers: Mapping[int, str]  # by offset
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -167,14 +171,20 @@ def described(array: Array) -> str:
     return f"{array.itemsize}-byte elements in the shape {list(array.shape)}"
 
 
-def check_shape(shape: Shape) -> None:
+def shape_problem(shape: Shape, may_be_free: bool = False) -> str | None:
     if len(shape) > MOST_RANK:
-        raise ExecutionError(f"a tensor has at most {MOST_RANK} axes, not {len(shape)}")
+        return f"a tensor has at most {MOST_RANK} axes, not {len(shape)}"
     extent = 1
     for size in shape:
-        extent *= size or 1  # the strides of an empty tensor must not overflow either
-        if size < 0 or size > _MOST_SIZE or extent > 2**48:
-            raise ExecutionError(f"no tensor can have the shape {list(shape)}")
+        extent *= max(size, 1)  # the strides of an empty tensor must not overflow either
+        if not (FREE if may_be_free else 0) <= size <= _MOST_SIZE or extent > _MOST_EXTENT:
+            return f"no tensor can have the shape {list(shape)}"
+    return None
+
+
+def check_shape(shape: Shape) -> None:
+    if problem := shape_problem(shape):
+        raise ExecutionError(problem)
 
 
 def check_room(local: int, target: Array, count: int, width: int) -> None:
