@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -68,3 +68,15 @@ class Window:
         """The elements, given that `address` is at `offset` in a buffer that holds them all."""
         strides = tuple(stride * self.dtype.itemsize for stride in self.strides)
         return np.ndarray(self.shape, self.dtype, buffer, offset, strides)
+
+
+class Typed(Protocol):
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> Shape: ...
+
+
+def dense_window(address: int, tensor: Typed) -> Window:
+    return Window(address, tensor.dtype, tensor.shape, dense_strides(tensor.shape))
