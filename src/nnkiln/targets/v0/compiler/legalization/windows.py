@@ -1,0 +1,43 @@
+"""What sliding windows see, as copies of boxes."""
+
+from __future__ import annotations
+
+import math
+
+from nnkiln.core.builder import Builder
+from nnkiln.ir.graph import Node, Value
+from nnkiln.passes.expansions.movement import narrowed, padded, resized
+
+
+def bordered(b: Builder, node: Node, x: Value, fill: float) -> Value:
+    """With the node's padding, and more to make each axis a whole number of strides."""
+    amounts = {}
+    for axis, stride in enumerate(node.attrs["stride"], 1):
+        before, after = node.attrs["pad"][2 * axis - 2 : 2 * axis]
+        excess = -(before + x.shape[axis] + after) % stride if node.output.shape[axis] > 1 else 0
+        amounts[axis] = (before, after + excess)
+    return padded(b, x, fill, amounts)
+
+
+def tap(b: Builder, node: Node, x: Value, axis: int, position: int) -> Value:
+    """The cells of a `bordered` tensor that the windows have at this position along an axis."""
+    first = position * node.attrs.get("dilation", (1, 1))[axis - 1]
+    stride, count = node.attrs["stride"][axis - 1], node.output.shape[axis]
+    if stride == 1 or count == 1:
+        return narrowed(b, x, axis, first, count)
+    outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
+    phases = b.reshape(x, (outer, x.shape[axis] // stride, stride, inner))
+    cells = b.op(
+        "slice", phases, start=(0, *divmod(first, stride), 0), size=(outer, count, 1, inner)
+    )
+    return b.reshape(cells, resized(x.shape, axis, count))
+
+
+def patches(b: Builder, node: Node) -> Value:
+    """Each window of a convolution as the row of a matrix, in the order of its weights."""
+    x, weights, _ = node.inputs
+    x, last = bordered(b, node, x, node.attrs["input_zp"]), len(x.shape) - 1
+    for axis in range(last - 1, 0, -1):
+        taps = [tap(b, node, x, axis, position) for position in range(weights.shape[axis])]
+        x = b.op("concat", *taps, axis=last)
+    return b.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
