@@ -10,6 +10,7 @@ from nnkiln.targets.stackvm import container
 from nnkiln.targets.stackvm.container import KModel
 from nnkiln.targets.stackvm.dialects import DIALECTS, dialect_named, has_early_container
 from nnkiln.targets.stackvm.instructions import instruction_set
+from nnkiln.targets.stackvm.notes import notes_of
 from nnkiln.targets.stackvm.rows import StackInstruction
 from nnkiln.targets.stackvm.verifier import Code, function_name, verify
 
@@ -35,8 +36,9 @@ class Decoded:
 
 
 def decode(data: bytes, dialect: str | None = None) -> Decoded:
-    """Without a `dialect`, it is the newest of those in which the code has the fewest faults."""
+    """Unless `dialect` or a note names it, it is the newest of those with the fewest faults."""
     model = container.read(data)
+    dialect = dialect or notes_of(model).dialect
     if dialect is None:
         return _likeliest(model)
     dialect = dialect_named(dialect)

@@ -1,4 +1,4 @@
-"""The rules of single instructions, which the verifier applies ahead and the interpreter in turn."""
+"""The rules of single instructions, which the verifier and the interpreter both apply."""
 
 from __future__ import annotations
 

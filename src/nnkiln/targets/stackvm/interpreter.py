@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nnkiln.errors import Error, ExecutionError, InputError, UnsupportedError
-from nnkiln.ir.types import Array, Shape, TensorType
+from nnkiln.errors import Error, ExecutionError, UnsupportedError
+from nnkiln.ir.types import Array, Shape
 from nnkiln.targets.bytecode.text import show
 from nnkiln.targets.machine import Event, Options, Position
 from nnkiln.targets.stackvm import effects
@@ -20,11 +20,13 @@ from nnkiln.targets.stackvm.addresses import (
     Region,
     buffer_address,
     pool_region,
+    split,
     start_of,
 )
 from nnkiln.targets.stackvm.arithmetic import signed
 from nnkiln.targets.stackvm.container import DATATYPES, Function
 from nnkiln.targets.stackvm.decoding import Decoded
+from nnkiln.targets.stackvm.kernels import Kernels
 from nnkiln.targets.stackvm.rows import (
     INTEGER,
     REAL,
@@ -81,13 +83,11 @@ class _Registers:
 class Executable:
     """Verified code. It holds nothing of any one call, so threads may share it."""
 
-    def __init__(
-        self, decoded: Decoded, options: Options, comments: Mapping[Key, Mapping[int, str]]
-    ) -> None:
+    def __init__(self, decoded: Decoded, options: Options, layers: Mapping[int, str]) -> None:
         if reason := decoded.foreign_modules():
             raise UnsupportedError("the file cannot run here:", [reason])
         self.model, self.dialect = decoded.model, decoded.dialect
-        self.options, self.comments, self.plan = options, comments, remembering_plan()
+        self.options, self.layers, self.plan = options, layers, remembering_plan()
         addresses = AddressMap(self.model, self.model.entry)
         self.regions = [addresses.region(number) for number in addresses.regions()]
         needed = sum(region.size for region in self.regions if region.is_writable)
@@ -106,6 +106,7 @@ class Executable:
             pool_region(number, "rdata"): np.frombuffer(module.section(".rdata"), np.uint8)
             for number, module in enumerate(self.model.modules)
         }
+        self.kernels = Kernels(lambda at: split(at.address)[0] in self.constants, self.spare_bytes)
         self.routines = {key: self._routine(key, code) for key, code in decoded.code.items()}
 
     def _routine(self, key: Key, code: Sequence[StackInstruction]) -> _Routine:
@@ -119,12 +120,6 @@ class Executable:
             prepared.append(_Prepared(instruction, handler, slots, types, constant))
         function = self.model.modules[key[0]].functions[key[1]]
         return _Routine(key, function, prepared, {x.offset: n for n, x in enumerate(code)})
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        process = StackProcess(self, inputs)
-        while process.calls:
-            process.step()
-        return process.outputs()
 
 
 class StackProcess:
@@ -141,11 +136,6 @@ class StackProcess:
             for number, each in enumerate(executable.regions, 1)
         ]
         self.latest: list[tuple[str, Window]] = []  # of the last tensor instruction
-        given = [TensorType(array.dtype, array.shape) for array in inputs]
-        declared = [TensorType(port.dtype, port.shape) for port in model.entry.inputs]
-        if given != declared:
-            listed = [", ".join(map(str, types)) for types in (declared, given)]
-            raise InputError("the inputs must be ({}), not ({})".format(*listed))
         for port, array in zip(self._ports(), inputs, strict=False):
             port[...] = array
         self.calls: list[_Frame] = []
@@ -179,7 +169,8 @@ class StackProcess:
             position = Position(function_name(frame.routine.key), instruction.offset)
             reason = str(error) or "out of memory"
             raise ExecutionError(f"{position}: {instruction.opcode.name}: {reason}") from error
-        self._return_from_finished_calls()
+        if handler is _tensor_call or frame.next == len(frame.routine.code):
+            self._return_from_finished_calls()
         return event
 
     def _return_from_finished_calls(self) -> None:
@@ -241,11 +232,12 @@ class StackProcess:
     def instruction(self) -> str:
         frame = self.calls[-1]
         instruction = frame.routine.code[frame.next].instruction
-        comments = self.executable.comments.get(frame.routine.key, {})
-        return with_comment(show(instruction), comments.get(instruction.offset, ""))
+        is_entry = frame.routine.function is self.addresses.function
+        layer = self.executable.layers.get(instruction.offset, "") if is_entry else ""
+        return with_comment(show(instruction), layer)
 
     def values(self) -> dict[str, Any]:
-        """An address is shown as data+64. `read0` and `wrote0` are the last tensor instruction's."""
+        """An address is shown as data+64. `read0` and `wrote0` are of the last tensor function."""
         found: dict[str, Any] = {}
         if self.calls:
             frame = self.calls[-1]
@@ -348,7 +340,7 @@ def _throw(process: StackProcess, frame: _Frame, at: StackInstruction, code: Num
 def _tensor(process: StackProcess, frame: _Frame, at: StackInstruction, *popped: Number) -> None:
     plan, values = process.executable.plan, effects.plain(popped)
     step = plan(at.opcode.function, at.operands, values, process.setting(frame))
-    step.run(process.view)
+    process.executable.kernels.run(step, process.view)
     sides = ("read", step.reads), ("wrote", step.writes)
     process.latest = [(f"{verb}{n}", each) for verb, side in sides for n, each in enumerate(side)]
 
