@@ -70,7 +70,7 @@ _INTEGERS = counted(I32)
 
 def element_of(dtype: DType) -> str:
     """The machine's type for these bits. It has neither booleans nor unsigned types."""
-    return f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    return f"{'f' if dtype in (FLOAT16, FLOAT32, FLOAT64) else 'i'}{8 * dtype.itemsize}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,12 +12,12 @@ from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, DType
 from nnkiln.passes.rewriting import Rules
-from nnkiln.targets.v0.compiler.legalization.idioms import has_sign_bit, negated_where
+from nnkiln.targets.v0.compiler.legalization.idioms import has_sign_bit, is_number, negated_where
 from nnkiln.targets.v0.compiler.legalization.loops import graph_of
 
 RULES = Rules()
 
-# Where erf becomes 1 in each type, and the degree that reaches the type's precision up to there.
+# Where erf becomes 1 in each type, and a degree that makes the fit as good as rounding allows.
 _ERF_FITS = {FLOAT32: (4.0, 16), FLOAT64: (6.0, 48)}
 
 
@@ -34,8 +34,23 @@ def sigmoid(b: Builder, node: Node) -> Value:
 @RULES.on("sqrt")
 def square_root(b: Builder, node: Node) -> Value:
     """The root of a float32 is further from a tie than three roundings in float64 can move it."""
-    root = b.op("divide", 1, b.op("rsqrt", b.cast(node.inputs[0], FLOAT64)))
-    return b.cast(root, node.output.dtype)
+    x = b.cast(node.inputs[0], FLOAT64)
+    root = b.op("divide", 1, b.op("rsqrt", x))
+    return b.cast(root, FLOAT32) if node.output.dtype == FLOAT32 else _refined(b, x, root)
+
+
+def _refined(b: Builder, x: Value, root: Value) -> Value:
+    """One of Newton's steps, on a square that Dekker's splitting makes exact."""
+    # Scaled towards 1, neither the square nor its error leaves the normal numbers.
+    scale = b.op("select", b.op("greater", x, 1), constant(2.0**-100), 2.0**100)
+    x, near = b.op("mul", b.op("mul", x, scale), scale), b.op("mul", root, scale)
+    spread = b.op("mul", near, 2**27 + 1)
+    high = b.op("sub", spread, b.op("sub", spread, near))
+    low = b.op("sub", near, high)
+    for first, second in ((high, high), (b.op("mul", high, 2), low), (low, low)):
+        x = b.op("sub", x, b.op("mul", first, second))
+    better = b.op("add", near, b.op("divide", x, b.op("mul", near, 2)))
+    return b.op("select", is_number(b, better), b.op("divide", better, scale), root)
 
 
 @RULES.on("pow")
@@ -84,7 +99,7 @@ def _erf_series(dtype: DType) -> tuple[float, ...]:
         return math.log1p(2 * math.erf(x) / math.erfc(x)) / (2 * x)
 
     end, degree = _ERF_FITS[dtype]
-    return tuple(Chebyshev.interpolate(np.vectorize(slope), degree, (0, end)).coef.tolist())
+    return tuple(map(float, Chebyshev.interpolate(np.vectorize(slope), degree, (0, end)).coef))
 
 
 @RULES.on("remainder")

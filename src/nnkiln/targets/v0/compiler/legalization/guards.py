@@ -115,7 +115,8 @@ def whole_and_in_range(b: Builder, node: Node) -> Value | None:
     least, most = limits(dtype)
     beyond = x.dtype.type(most + 1)
     highest = int(np.nextafter(beyond, x.dtype.type(0)))
-    held = b.op("clamp", b.op("select", is_number(b, x), x, 0), low=least, high=highest)
+    number = b.op("select", is_number(b, x), x, 0)
+    held = b.op("clamp", number, low=float(least), high=float(highest))
     result = b.op("cast", held, dtype=dtype, rounding="truncate")
     if highest == most:
         return result

@@ -87,7 +87,8 @@ def scatter(b: Builder, node: Node) -> Value:
         return [with_row(b, x, at, new)]
 
     operands = flat(b, values), positions, flat(b, updates)
-    return b.reshape(*repeated(b, positions.type.size, turn, *operands), values.shape)
+    (updated,) = repeated(b, positions.type.size, turn, *operands)
+    return b.reshape(updated, values.shape)
 
 
 def _checked_positions(b: Builder, node: Node) -> Value:
