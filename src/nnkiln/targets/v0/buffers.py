@@ -142,7 +142,7 @@ def _box(array: Array, starts: Shape, lengths: Shape) -> Array:
             if 0 <= start <= start + count <= size
         ]
         if len(sides) == array.ndim:
-            return array[(*sides, ...)]
+            return array[tuple(sides)] if sides else array
     raise ExecutionError(
         f"a box of size {list(lengths)} at {list(starts)} "
         f"does not lie within the shape {list(array.shape)}"

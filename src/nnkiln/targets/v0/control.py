@@ -66,6 +66,11 @@ def _received(vm: State, array: Array, declared: Type, what: str) -> Array:
     dtype = ELEMENTS[declared.element]
     if array.dtype.kind not in f"biu{dtype.kind}" or not fits(array.shape, declared.shape):
         raise ExecutionError(f"{what} must give {declared}, not {array.dtype}{list(array.shape)}")
+    if dtype.kind == "i" and array.size:
+        half = 1 << (8 * dtype.itemsize - 1)
+        for end in (int(array.min()), int(array.max())):
+            if not -half <= end < 2 * half:  # It may be meant as signed or as unsigned.
+                raise ExecutionError(f"{what} gave {end}, which does not fit in {declared.element}")
     buffer = vm.allocate(dtype, array.shape)
     buffer[...] = array
     return buffer
