@@ -18,8 +18,9 @@ State: TypeAlias = dict[str, Array]
 
 def _while(out: TensorType, *operands: Array, condition: Graph, body: Graph) -> tuple[Array, ...]:
     carried, fixed = operands[: len(body.outputs)], operands[len(body.outputs) :]
-    while evaluate(condition, (*carried, *fixed))[0].item():
-        carried = evaluate(body, (*carried, *fixed))
+    goes_on, turn = Evaluator(condition), Evaluator(body)
+    while goes_on((*carried, *fixed))[0].item():
+        carried = turn((*carried, *fixed))
     return carried
 
 
@@ -48,15 +49,18 @@ MEANINGS |= semantics.MEANINGS
 
 def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
     """`arrays` has one for each operand, constants included. The node must obey its type rule."""
+    with np.errstate(all="ignore"):
+        return _results(node, [*map(np.asarray, arrays)])
+
+
+def _results(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
     out = node.outputs[0].type if node.outputs else None
     try:
-        with np.errstate(all="ignore"):
-            found = MEANINGS[node.op](out, *map(np.asarray, arrays), **node.attrs)
-            results = found if isinstance(found, tuple) else (found,)
-            return tuple(
-                _as_declared(np.asarray(result), value.type)
-                for result, value in zip(results, node.outputs, strict=True)
-            )
+        found = MEANINGS[node.op](out, *arrays, **node.attrs)
+        if out is not None and not isinstance(found, tuple):
+            return (_as_declared(found, out),)
+        pairs = zip(found, node.outputs, strict=True)
+        return tuple(_as_declared(result, value.type) for result, value in pairs)
     except (ExecutionError, MemoryError) as error:
         reason = str(error) or "out of memory"
         if node.op in ("if", "while"):
@@ -66,37 +70,47 @@ def evaluate_node(node: Node, arrays: Sequence[Array]) -> tuple[Array, ...]:
         raise ExecutionError(place + reason.removeprefix(place)) from None
 
 
-def _as_declared(result: Array, declared: TensorType) -> Array:
+def _as_declared(found: Any, declared: TensorType) -> Array:
+    result = np.asarray(found)
     assert result.shape == declared.shape, f"computed {result.shape} for {declared}"
-    return narrow(result, declared.dtype)
+    return result if result.dtype == declared.dtype else narrow(result, declared.dtype)
 
 
 def evaluate(
     graph: Graph, arrays: Sequence[Array], state: State | None = None
 ) -> tuple[Array, ...]:
     """`state` holds the variables by name. Its arrays are updated in place if all goes well."""
-    live = _bind(graph.inputs, arrays)
-    state, assigned = {} if state is None else state, {}
+    return Evaluator(graph)(arrays, state)
 
-    def read(value: Value) -> Array:
-        return live[value] if value.data is None else value.data
 
-    last_use = {value: node for node in graph.nodes for value in (*node.outputs, *node.inputs)}
-    for value in graph.outputs:
-        last_use.pop(value, None)
-    for node in graph.nodes:
-        operands = [*map(read, node.inputs)]
-        if node.op == "variable":
-            operands = [state.setdefault(node.attrs["name"], operands[0].copy()).copy()]
-        elif node.op == "assign":
-            assigned[node.attrs["name"]] = operands[0]
-        live.update(zip(node.outputs, evaluate_node(node, operands), strict=True))
-        for value in (*node.inputs, *node.outputs):
-            if last_use.get(value) is node:
-                live.pop(value, None)
-    for name, array in assigned.items():
-        state.setdefault(name, array.copy())[...] = array
-    return tuple(map(read, graph.outputs))
+class Evaluator:
+    """`evaluate`, for a graph that runs many times. Threads may share it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        last_use = {value: node for node in graph.nodes for value in (*node.outputs, *node.inputs)}
+        for value in graph.outputs:
+            last_use.pop(value, None)
+        self._freed_after: dict[Node, list[Value]] = {node: [] for node in graph.nodes}
+        for value, node in last_use.items():
+            self._freed_after[node].append(value)
+
+    def __call__(self, arrays: Sequence[Array], state: State | None = None) -> tuple[Array, ...]:
+        live = _bind(self._graph.inputs, arrays)
+        state, assigned = {} if state is None else state, {}
+        with np.errstate(all="ignore"):
+            for node, freed in self._freed_after.items():
+                operands = [live[x] if x.data is None else x.data for x in node.inputs]
+                if node.op == "variable":
+                    operands = [state.setdefault(node.attrs["name"], operands[0].copy()).copy()]
+                elif node.op == "assign":
+                    assigned[node.attrs["name"]] = operands[0]
+                live.update(zip(node.outputs, _results(node, operands), strict=True))
+                for value in freed:
+                    live.pop(value, None)
+        for name, array in assigned.items():
+            state.setdefault(name, array.copy())[...] = array
+        return tuple(live[y] if y.data is None else y.data for y in self._graph.outputs)
 
 
 def _bind(inputs: Sequence[Value], arrays: Sequence[Array]) -> dict[Value, Array]:

@@ -50,8 +50,12 @@ def _extremum(function: Callable[[Array, Array, str], Array]) -> Meaning:
 
 def _clamp(out: TensorType, x: Array, low: float, high: float, nan_mode: str) -> Array:
     x = computable(x)
-    raised = maximum(x, np.array(low, x.dtype), nan_mode)
-    return minimum(raised, np.array(high, x.dtype), nan_mode)
+    least, most = np.array(low, x.dtype), np.array(high, x.dtype)
+    # NumPy's own are much faster, and differ only in which of two zeros they give.
+    if nan_mode == "propagate" and most and (least or x.all()):
+        raised = np.maximum(x, least)
+        return np.asarray(raised if high == math.inf else np.minimum(raised, most))
+    return minimum(maximum(x, least, nan_mode), most, nan_mode)
 
 
 def _negate(out: TensorType, x: Array, input_zp: int, output_zp: int) -> Any:

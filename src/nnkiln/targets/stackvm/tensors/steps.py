@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from nnkiln.core.evaluate import evaluate
+from nnkiln.core.evaluate import Evaluator
 from nnkiln.errors import ExecutionError, GraphError, UnsupportedError
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array
@@ -30,12 +30,13 @@ class Step:
     graph: Graph
     writes: tuple[Window, ...]
     is_reusable: bool
+    evaluator: Evaluator
 
     def run(self, view: Callable[[Window, bool], Array]) -> None:
         """`view(window, is_written)` checks the access, and gives the window's very memory."""
         operands = [view(window, False) for window in self.reads]
         destinations = [view(window, True) for window in self.writes]
-        results = evaluate(self.graph, operands)
+        results = self.evaluator(operands)
         if len(results) > 1:  # one may be a view of what another overwrites
             results = tuple(result.copy() for result in results)
         for destination, result in zip(destinations, results, strict=True):
@@ -59,7 +60,8 @@ def plan(name: str, fields: Mapping[str, Any], popped: Sequence[Entry], setting:
     writes = tuple(window for window, _ in operation.writes)
     values = (*graph.outputs, *(x for node in graph.walk() for x in node.inputs))
     is_small = all(x.data is None or x.type.nbytes <= _MOST_REMEMBERED_CONSTANT for x in values)
-    return Step(tuple(operation.reads), graph, writes, is_small and not operation.has_peeked)
+    is_reusable = is_small and not operation.has_peeked
+    return Step(tuple(operation.reads), graph, writes, is_reusable, Evaluator(graph))
 
 
 def _plain(value: Any) -> Any:
