@@ -5,6 +5,7 @@ OUTSIDE := .conformance
 
 .PHONY: demo test lint format docs clean
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
+.PHONY: conformance-nncase
 
 demo: $(VENV)/has-nnkiln
 	$(BIN)/python -m nnkiln.demo
@@ -24,11 +25,15 @@ format: $(VENV)/has-lint
 
 docs: $(VENV)/has-nnkiln
 	$(BIN)/python scripts/operator_table.py
+	$(BIN)/python scripts/instruction_tables.py
 
-conformance: conformance-circle conformance-models conformance-vulkan conformance-tosa
+conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
+
+conformance-nncase: $(VENV)/has-test $(OUTSIDE)/nncase-1.0/ready $(OUTSIDE)/nncase-1.9/ready
+	$(BIN)/python conformance/kmodel_in_nncase.py
 
 conformance-models: $(VENV)/has-test $(OUTSIDE)/tools/ready $(OUTSIDE)/vela/ready
 	$(BIN)/python conformance/tosa_models.py
@@ -62,6 +67,16 @@ PACKAGES_tools := tosa-tools==2026.11.0 ai-ml-sdk-vgf-library==0.11.0 \
 $(OUTSIDE)/%/ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q $(PACKAGES_$*)
+	touch $@
+
+# The wheels of nncase 1 end at Python 3.10.
+NNCASE_1.0 := 1.0.0.20211029
+NNCASE_1.4 := 1.4.0.20220303
+NNCASE_1.9 := 1.9.0.20230322
+
+$(OUTSIDE)/nncase-%/ready:
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge python=3.10 pip
+	$(@D)/bin/python -m pip install -q nncase==$(NNCASE_$*) "numpy<2"
 	touch $@
 
 $(OUTSIDE)/vulkan/ready:
