@@ -64,8 +64,8 @@ def float_tflite_models(shared: Path) -> Iterator[Case]:
 def verdicts(case: Case, folder: Path) -> list[str]:
     module = nnkiln.load(case.path).module
     written, optimised = folder / "written.circle", folder / "optimised.circle"
-    formats.write(module, written)
-    formats.write(rewrites.optimize(module), optimised)
+    written.write_bytes(formats.to_bytes(module, "circle"))
+    optimised.write_bytes(formats.to_bytes(rewrites.optimize(module), "circle"))
     np.savez(folder / "inputs.npz", *case.inputs)
     return [verdict(path, case, folder) for path in (case.path, written, optimised)]
 

@@ -101,7 +101,7 @@ class Model:
         path = Path(os.fsdecode(path))
         exported = export(self, files.format_of(path), shapes, rounding, Options(dialect))
         with replacing(path) as file:
-            file.write(exported.data)
+            file.writelines(exported.chunks)
         return exported.notes
 
     def blockers(self) -> tuple[str, ...]:
@@ -295,7 +295,7 @@ def export(
         graph = _whole(model)
         module = Module(graph) if format in files.LOWERED_FORMATS else model.module
         return files.Exported(
-            formats.to_bytes(module, format, settings.shapes if shapes else None, rounding)
+            formats.to_chunks(module, format, settings.shapes if shapes else None, rounding)
         )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,7 +45,7 @@ class Code:
 class Exported:
     """`state` has the first value of each variable that became an input and an output."""
 
-    data: bytes
+    chunks: Sequence[bytes | memoryview]
     notes: tuple[str, ...] = ()
     state: Mapping[str, Array] = field(default_factory=dict)
 
@@ -78,9 +78,9 @@ def machine_file(graph: Graph, code: Code | None, settings: pipeline.Settings) -
     machine = machine_for(settings.target)
     if code and code.target == settings.target:
         if not machine.rewrite:
-            return Exported(code.data)
+            return Exported([code.data])
         written = machine.rewrite(code.data, Options(code.dialect), settings.machine)
-        return Exported(written.data, written.notes)
+        return Exported([written.data], written.notes)
     if code:
         code.require_graph()
     stage = lower_stage(Remainder(graph), settings.shapes, (), settings.rounding)
@@ -94,7 +94,7 @@ def machine_file(graph: Graph, code: Code | None, settings: pipeline.Settings) -
     )
     written = machine.write(core, interface, settings.machine)
     notes = (_state_note(name, first) for name, first in state.items())
-    return Exported(written.data, (*written.notes, *notes), state)
+    return Exported([written.data], (*written.notes, *notes), state)
 
 
 def _described(

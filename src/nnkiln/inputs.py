@@ -25,6 +25,12 @@ class TensorInfo:
     zero_point: int | None = None
     free_axes: tuple[int, ...] = ()
 
+    def accepts(self, shape: Shape) -> bool:
+        return len(shape) == len(self.shape) and all(
+            size == wanted or (axis in self.free_axes and size > 0)
+            for axis, (size, wanted) in enumerate(zip(shape, self.shape, strict=True))
+        )
+
 
 def conform(given: object, info: TensorInfo) -> Array:
     """A fresh, aligned and contiguous array of the input's type, with the values of `given`."""
@@ -47,7 +53,7 @@ def conform(given: object, info: TensorInfo) -> Array:
             f"but {held if is_plain_python else f'is {array.dtype.name}'}; "
             f"{_type_remedy(array.dtype, info)}"
         )
-    if not _fits(array.shape, info):
+    if not info.accepts(array.shape):
         wanted = TensorType(info.dtype, info.shape, free_axes=info.free_axes)
         raise InputError(
             f"input {info.name!r} must be {wanted}, but has the shape {list(array.shape)}; "
@@ -67,13 +73,6 @@ def _converts(array: Array, dtype: DType) -> bool:
         return is_float(dtype) or np.array_equal(array.astype(dtype), array)
 
 
-def _fits(shape: Shape, info: TensorInfo) -> bool:
-    return len(shape) == len(info.shape) and all(
-        size == wanted or (axis in info.free_axes and size > 0)
-        for axis, (size, wanted) in enumerate(zip(shape, info.shape, strict=True))
-    )
-
-
 def _type_remedy(given: DType, info: TensorInfo) -> str:
     convert = f"astype(np.{info.dtype.name})"
     if info.scale is None:
@@ -91,9 +90,9 @@ def _type_remedy(given: DType, info: TensorInfo) -> str:
 def _shape_remedy(shape: Shape, info: TensorInfo) -> str:
     if 0 in shape:
         return "pass at least one element"
-    if _fits((1, *shape), info):
+    if info.accepts((1, *shape)):
         return "add the batch axis with x[None]"
-    if len(shape) == 4 and _fits((shape[0], *shape[2:], shape[1]), info):
+    if len(shape) == 4 and info.accepts((shape[0], *shape[2:], shape[1])):
         return "put the channels last with x.transpose(0, 2, 3, 1)"
     if len(shape) == len(info.shape):
         return f"resize it, or compile with shapes={{{info.name!r}: {shape}}} if the model allows"

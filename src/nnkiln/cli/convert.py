@@ -62,14 +62,15 @@ def execute(args: argparse.Namespace) -> int:
         raise OptionError(f"--rounding must be one of {', '.join(layers.ROUNDINGS)}")
     with replacing(args.destination) as file:
         exported = _converted(source, format_name, inputs, Options(dialect), args)
-        result = replace(api.load(exported.data, dialect), name=args.destination.name)
+        data = b"".join(exported.chunks)
+        result = replace(api.load(data, dialect), name=args.destination.name)
         if args.no_check:
             checks = []
         elif is_lowered:
             checks = [_check(source, result, None, inputs, args.rounding, exported.state)]
         else:
             checks = [_check(source, result, key) for key in _entry_points(source)]
-        file.write(exported.data)
+        file.write(data)
     if is_lowered:
         for change in (*exported.notes, *_changes(source, result, inputs, args.rounding)):
             note(change)
@@ -77,7 +78,7 @@ def execute(args: argparse.Namespace) -> int:
         note(f"left out metadata that describes the old file's layout: {', '.join(dropped)}")
     report = {
         "source": _summary(args.source, source),
-        "destination": _summary(args.destination, result) | {"bytes": len(exported.data)},
+        "destination": _summary(args.destination, result) | {"bytes": len(data)},
         "checks": checks,
     }
     (print_json if args.json else _print_report)(report)

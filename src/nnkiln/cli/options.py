@@ -136,7 +136,7 @@ def shaped_inputs(model: Model, shapes: Sequence[tuple[str, Shape]]) -> list[Ten
             raise OptionError(f"--shape must name one of {model.name}'s inputs: {', '.join(names)}")
         index = names.index(name) if name else 0
         tensor = model.inputs[index]
-        if not accepts(tensor, shape):
+        if not tensor.accepts(shape):
             raise OptionError(
                 f"--shape {shape_text(shape)} does not fit input '{tensor.name}' of {model.name}, "
                 f"which is {shape_text(tensor.shape, tensor.free_axes)}"
@@ -149,12 +149,6 @@ def new_shapes(model: Model, shapes: Sequence[Shape]) -> dict[str, Shape]:
     """Of a shape for each input, those that differ from the file's, by name."""
     pairs = zip(model.inputs, shapes, strict=True)
     return {tensor.name: shape for tensor, shape in pairs if shape != tensor.shape}
-
-
-def accepts(tensor: TensorInfo, shape: Shape) -> bool:
-    return len(shape) == len(tensor.shape) and all(
-        size == tensor.shape[axis] or axis in tensor.free_axes for axis, size in enumerate(shape)
-    )
 
 
 def positive_count(text: str) -> int:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from nnkiln.core.ops import OPS
 from nnkiln.errors import FormatError, OptionError, UnsupportedError
-from nnkiln.formats.replacing import replacing
 from nnkiln.formats.tflite.dialects import CIRCLE, TFLITE
 from nnkiln.formats.tflite.reader import read_module
 from nnkiln.ir.module import Module
@@ -99,24 +97,11 @@ def identify(data: bytes, others: Mapping[str, bytes] | None = None) -> str:
     raise FormatError(f"the file is {kind} (nnkiln reads {', '.join(known)} models)")
 
 
-def write(
-    module: Module,
-    path: str | os.PathLike[str],
-    shapes: Sequence[Shape] | None = None,
-    rounding: str = "litert",
-) -> None:
-    """The format is told from the extension. The file appears whole or not at all."""
-    path = Path(os.fsdecode(path))
-    chunks = _chunks(module, format_of(path), shapes, rounding)
-    with replacing(path) as file:
-        file.writelines(chunks)
-
-
 def to_bytes(
     module: Module, format: str, shapes: Sequence[Shape] | None = None, rounding: str = "litert"
 ) -> bytes:
     """`shapes` has one for each input. It and `rounding` are for the `TOSA_FORMATS` alone."""
-    return b"".join(_chunks(module, format, shapes, rounding))
+    return b"".join(to_chunks(module, format, shapes, rounding))
 
 
 def format_of(path: Path, others: Collection[str] = ()) -> str:
@@ -127,9 +112,10 @@ def format_of(path: Path, others: Collection[str] = ()) -> str:
     return extension
 
 
-def _chunks(
+def to_chunks(
     module: Module, format: str, shapes: Sequence[Shape] | None, rounding: str
 ) -> Sequence[bytes | memoryview]:
+    """Like `to_bytes`, but the weights are not copied."""
     # Most programs only read, and need not wait for the writers.
     if format not in _WRITTEN:
         raise OptionError(f"format must be one of {', '.join(map(repr, _WRITTEN))}, not {format!r}")

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from nnkiln.api import TensorInfo
-from nnkiln.cli.options import accepts
 from nnkiln.cli.terminal import counted, note, shape_text
 from nnkiln.errors import InputError, OptionError
 from nnkiln.ir.types import Array, Shape, is_float, is_integer, limits
@@ -73,14 +72,14 @@ def fit(data: Array, source: Source) -> Array:
 
 def fitting_shape(shape: Shape, tensor: TensorInfo) -> Shape | None:
     """The input's shape for data of this shape, if merging or splitting axes leads there."""
-    if accepts(tensor, shape):
+    if tensor.accepts(shape):
         return shape
     candidates = [tensor.shape, (1,) * (len(tensor.shape) - len(shape)) + shape]
     for axis in reversed(tensor.free_axes):
         before, after = tensor.shape[:axis], tensor.shape[axis + 1 :]
         rest = max(math.prod(before + after), 1)
         candidates.append((*before, math.prod(shape) // rest, *after))
-    return next((c for c in candidates if accepts(tensor, c) and _regroups(shape, c)), None)
+    return next((c for c in candidates if tensor.accepts(c) and _regroups(shape, c)), None)
 
 
 def _regroups(a: Shape, b: Shape) -> bool:
