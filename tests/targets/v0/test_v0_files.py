@@ -5,6 +5,7 @@ import math
 import random
 import re
 from dataclasses import replace
+from importlib.resources import files
 
 import numpy as np
 import pytest
@@ -74,6 +75,15 @@ def test_every_directive_survives_the_round_trip():
     assert assemble(listing(data)) == data
     assert notes.layers(container.read(data).functions[0], [0]) == {0: "node 0 (café)"}
     assert re.search(r"sub_i %3, %4, %3 +; node 1\n", listing(data))
+
+
+def test_a_compiled_model_survives_the_round_trip(tmp_path):
+    nnkiln.load(files("nnkiln.demo").joinpath("digits.tflite").read_bytes()).save(
+        tmp_path / "a.emod"
+    )
+    data = (tmp_path / "a.emod").read_bytes()
+    assert "; node 0 (" in listing(data)
+    assert assemble(listing(data)) == data
 
 
 @pytest.mark.parametrize("width", [2, 4, 8])

@@ -55,6 +55,14 @@ def test_only_live_buffers_count_towards_the_limit_on_memory():
         run(function(kept_by_a_view + "return []"), memory=8000)
 
 
+def test_the_work_inside_an_instruction_counts_too():
+    x = np.ones(4000, np.int8)
+    code = "constant i8[] splat 0 %1 | reduce_sum_i %0 %1 0 %1 | return []"
+    assert run(function(code, [x]), x, memory=40000) == []
+    with pytest.raises(ExecutionError, match=r"reduce_sum_i: .* the limit on memory"):
+        run(function(code, [x]), x, memory=20000)
+
+
 def test_views_share_memory_but_not_with_the_caller():
     x = np.int32([[1, 2], [3, 4]])
     code = "static_slice %0 [1 0] [1 2] %1 | add_i %1 %1 %1 | return [%0 %0]"

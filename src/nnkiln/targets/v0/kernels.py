@@ -11,11 +11,14 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.core.evaluate import MEANINGS
 from nnkiln.core.semantics.numbers import narrow
-from nnkiln.ir.graph import Graph, Value
-from nnkiln.ir.types import Array, DType, Shape, TensorType
+from nnkiln.ir.graph import Graph, Node, Value
+from nnkiln.ir.types import INT64, Array, DType, Shape, TensorType
 
 # Takes a builder, a value for each tensor operand, and then the settings.
 Meaning: TypeAlias = Callable[..., Value]
+
+# The reference computes these in 64 bits, which is up to eight times the operands' size.
+_WIDENING_OPS = ("matmul", "reduce_sum", "rescale")
 
 
 class _Step(NamedTuple):
@@ -23,6 +26,12 @@ class _Step(NamedTuple):
     result: TensorType
     operands: tuple[int, ...]
     attrs: Mapping[str, Any]
+
+
+def _working_bytes(node: Node) -> int:
+    if node.op in _WIDENING_OPS:
+        return INT64.itemsize * sum(value.type.size for value in (*node.inputs, node.output))
+    return 0 if node.op == "reshape" else node.output.type.nbytes
 
 
 class Kernel:
@@ -35,7 +44,7 @@ class Kernel:
         made = [node.output for node in graph.nodes]
         slots = {value: slot for slot, value in enumerate((*graph.inputs, *constants, *made))}
         self.result = output.type
-        self.scratch = sum(node.output.type.nbytes for node in graph.nodes if node.op != "reshape")
+        self.scratch = sum(map(_working_bytes, graph.nodes))
         self._constants = [value.data for value in constants]
         self._output = slots[output]
         self._steps = [

@@ -32,7 +32,8 @@ got it wrong: the meaning is then nnkiln's own, `nnkiln check` warns of it, and 
 - Locals that give indices, shapes or axes hold i32 or i64.
 - Code ends in a return or a branch.
 - The limit on memory counts the live buffers, the results inside one instruction, and 8 bytes for
-  each local. Dense constants, and NumPy's working copies of an operand, are not counted.
+  each local. Dense constants are not counted, and a single instruction may briefly need a few
+  times what is counted for it.
 
 Each export of a module is a signature, and the first is the main one. An import is called with an
 array for each input, of the declared type, and returns one array, a tuple of several, or `None`.
