@@ -5,7 +5,7 @@ OUTSIDE := .conformance
 
 .PHONY: demo test lint format docs clean
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
-.PHONY: conformance-nncase
+.PHONY: conformance-nncase benchmark-kmodel conformance-v0
 
 demo: $(VENV)/has-nnkiln
 	$(BIN)/python -m nnkiln.demo
@@ -27,13 +27,17 @@ docs: $(VENV)/has-nnkiln
 	$(BIN)/python scripts/operator_table.py
 	$(BIN)/python scripts/instruction_tables.py
 
-conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa
+conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
+	conformance-v0
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
 
 conformance-nncase: $(VENV)/has-test $(OUTSIDE)/nncase-1.0/ready $(OUTSIDE)/nncase-1.9/ready
 	$(BIN)/python conformance/kmodel_in_nncase.py
+
+benchmark-kmodel: $(VENV)/has-nnkiln $(OUTSIDE)/nncase-1.4/ready $(OUTSIDE)/nncase-1.9/ready
+	$(BIN)/python benchmarks/kmodel.py
 
 conformance-models: $(VENV)/has-test $(OUTSIDE)/tools/ready $(OUTSIDE)/vela/ready
 	$(BIN)/python conformance/tosa_models.py
@@ -43,6 +47,9 @@ conformance-vulkan: $(VENV)/has-test $(OUTSIDE)/cts/ready $(OUTSIDE)/vulkan/read
 
 conformance-tosa: $(VENV)/has-test $(OUTSIDE)/cts/ready
 	$(BIN)/python conformance/tosa_suite.py
+
+conformance-v0: $(VENV)/has-test
+	NNKILN_TEST_ROUNDS=30 $(BIN)/python -m pytest -q tests/targets/v0/compiler
 
 clean:
 	rm -rf $(VENV) $(OUTSIDE) build dist

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Graph, Node
 from nnkiln.layers.blockers import Blocker, describe
+from nnkiln.targets.v0.compiler.legalization.windows import MOST_TAPS, has_too_many_taps
 from nnkiln.targets.v0.operands import MOST_RANK
 
 _MOST_RESULTS = 255  # a list's count is one byte
@@ -35,5 +36,7 @@ def _reasons(node: Node) -> Iterator[str]:
         yield "state that is not among the inputs and outputs"
     if any(x.type.size > _MOST_ELEMENTS for x in (*node.inputs, *node.outputs)):
         yield _TOO_LARGE
+    if has_too_many_taps(node):
+        yield f"a window that would take more than {MOST_TAPS:,} copies"
     if node.op.startswith("dynamic_") and len(node.output.shape) > MOST_RANK:
         yield f"a start known only at run time, on more than {MOST_RANK} axes"

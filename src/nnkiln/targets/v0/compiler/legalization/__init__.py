@@ -18,6 +18,7 @@ from nnkiln.targets.v0.compiler.legalization import (
     scans,
     shapes,
 )
+from nnkiln.targets.v0.compiler.legalization.windows import has_too_many_taps
 
 # The first two come first, so that no other meets an empty tensor.
 _FAMILIES = (
@@ -46,7 +47,7 @@ def legalize(graph: Graph) -> Graph:
 
 
 def _first_rule(b: Builder, node: Node) -> Value | tuple[Value, ...] | None:
-    if node.op == "composite":
+    if node.op == "composite" or has_too_many_taps(node):
         return None
     results = (rules(b, node) for rules in _FAMILIES)
     return next((result for result in results if result is not None), None)

@@ -16,7 +16,7 @@ from nnkiln.passes.expansions.movement import padded
 from nnkiln.passes.rewriting import Rules
 from nnkiln.targets.v0.compiler.legalization.idioms import centred, reach
 from nnkiln.targets.v0.compiler.legalization.loops import graph_of
-from nnkiln.targets.v0.compiler.legalization.windows import patches
+from nnkiln.targets.v0.compiler.legalization.windows import has_too_many_taps, patches
 
 RULES = Rules()
 
@@ -67,6 +67,7 @@ def _has_the_form(conv: Node, rescale: Node) -> bool:
         and rescale.output.shape == conv.output.shape
         and x.shape[3] == weights.shape[3]
         and scales[0].dtype == INT32
+        and not has_too_many_taps(conv)
     )
 
 

@@ -8,6 +8,26 @@ from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value
 from nnkiln.passes.expansions.movement import narrowed, padded, resized
 
+MOST_TAPS = 1 << 14
+
+
+def has_too_many_taps(node: Node) -> bool:
+    """Each tap takes instructions of its own. Some ops treat one axis after another."""
+    match node.op:
+        case "conv2d" | "conv3d":
+            count = sum(node.inputs[1].shape[1:-1])
+        case "depthwise_conv2d":
+            count = math.prod(node.inputs[1].shape[:2])
+        case "max_pool2d":
+            count = sum(node.attrs["kernel"])
+        case "avg_pool2d":
+            kernel = node.attrs["kernel"]
+            is_one_sum = kernel == node.inputs[0].shape[1:3] and not any(node.attrs["pad"])
+            count = 1 if is_one_sum else math.prod(kernel)
+        case _:
+            count = 0
+    return count > MOST_TAPS
+
 
 def bordered(b: Builder, node: Node, x: Value, fill: float) -> Value:
     """With the node's padding, and more to make each axis a whole number of strides."""
