@@ -57,7 +57,7 @@ def integer(name: str, layout: str, prefix: str = "") -> Kind:
             raise FormatError(f"{value} does not fit in {name}") from None
 
     def parse(line: Line) -> int:
-        return Line(line.number, [line.take().removeprefix(prefix)]).integer()
+        return Line(line.number, [line.take().lower().removeprefix(prefix)]).integer()
 
     return Kind(name, lambda at: at.unpack(layout)[0], write, lambda n: f"{prefix}{n}", parse)
 

@@ -337,7 +337,8 @@ def _function(function: Function) -> bytes:
 
 
 def _ports(ports: Sequence[Port]) -> bytes:
-    ranges, shapes = [], []
+    ranges: list[bytes] = []
+    shapes: list[bytes] = []
     for port in ports:
         codes = _LOCATION_CODES[port.location], [*DATATYPES].index(port.datatype)
         ranges.append(_RANGE.pack(*codes, port.shared_module, port.start, port.size))

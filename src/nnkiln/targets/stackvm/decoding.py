@@ -14,6 +14,9 @@ from nnkiln.targets.stackvm.notes import notes_of
 from nnkiln.targets.stackvm.rows import StackInstruction
 from nnkiln.targets.stackvm.verifier import Code, function_name, verify
 
+# How many times over a module's functions may cover its code. Those of nncase cover it once.
+_MOST_SHARING = 4
+
 
 @dataclass(frozen=True, slots=True)
 class Decoded:
@@ -38,6 +41,10 @@ class Decoded:
 def decode(data: bytes, dialect: str | None = None) -> Decoded:
     """Unless `dialect` or a note names it, it is the newest of those with the fewest faults."""
     model = container.read(data)
+    for number, module in enumerate(model.modules):
+        claimed = sum(function.text_size for function in module.functions)
+        if claimed > _MOST_SHARING * len(module.section(".text")):
+            raise FormatError(f"the functions of module {number} overlap too much to be decoded")
     dialect = dialect or notes_of(model).dialect
     if dialect is None:
         return _likeliest(model)

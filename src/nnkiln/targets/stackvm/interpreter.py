@@ -269,7 +269,7 @@ def _compute(process: StackProcess, frame: _Frame, at: StackInstruction, *popped
 def _load(process: StackProcess, frame: _Frame, at: StackInstruction, *where: int) -> None:
     cell = process.element(at, *where)
     is_integer = at.opcode.pushes[0].tag == INTEGER
-    frame.stack.append(signed(int(cell)) if is_integer else cell.astype(np.float32)[()])
+    frame.stack.append(signed(int(cell)) if is_integer else cell.astype(np.float32).flat[0])
 
 
 def _store(process: StackProcess, frame: _Frame, at: StackInstruction, *popped: Any) -> None:

@@ -26,6 +26,8 @@ Code: TypeAlias = Mapping[Key, Sequence[StackInstruction]]
 Plan: TypeAlias = Callable[[str, Mapping[str, Any], Sequence[int | float], Setting], Step]
 
 _MOST_AXES = 32
+# In instructions followed and entries copied, which could otherwise grow with the code's square.
+_WORK_PER_FUNCTION, _WORK_PER_INSTRUCTION = 1 << 16, 128
 
 
 def function_name(key: Key) -> str:
@@ -129,6 +131,7 @@ class _FunctionVerifier:
         self.joins = {self.indices[to] for to in targets if to in self.indices}
         self.states: dict[_Place, _State] = {}
         self.pending: set[_Place] = set()
+        self.allowance = _WORK_PER_FUNCTION + _WORK_PER_INSTRUCTION * len(code)
         # A block is followed again when less is known at its start, and its faults are replaced.
         self.faults: dict[_Place, list[tuple[int, Finding]]] = {}
         self.found: list[tuple[int, Finding]] = []
@@ -136,12 +139,15 @@ class _FunctionVerifier:
     def findings(self) -> list[Finding]:
         is_entry = self.key == (self.model.entry_module, self.model.entry_function)
         self._reach((None, 0), _State() if is_entry else _State().after_other_code())
-        while self.pending:
+        while self.pending and self.allowance >= 0:
+            self.allowance -= len(self.pending)
             place = min(self.pending, key=lambda each: each[1])
             self.pending.remove(place)
             self.found = self.faults[place] = []
             self._follow(place, self.states[place].merged(self.states[place]))
         self.found = [each for block in self.faults.values() for each in block]
+        if self.allowance < 0:
+            self._note(0, "the function's branches are too tangled to verify")
         for index, instruction in enumerate(self.code):
             for to in instruction.targets().values():
                 if to not in self.indices:
@@ -158,6 +164,9 @@ class _FunctionVerifier:
         self.found.append((index, Finding(place, message, is_warning)))
 
     def _reach(self, place: _Place, state: _State) -> None:
+        self.allowance -= len(state.stack) + len(state.shapes) + len(state.paddings)
+        if self.allowance < 0:
+            return
         before = self.states.get(place)
         try:
             after = state.merged(state) if before is None else before.merged(state)
@@ -174,6 +183,7 @@ class _FunctionVerifier:
             if index > start and index in self.joins:
                 self._reach((arguments, index), state)
                 return
+            self.allowance -= 1
             instruction = self.code[index]
             family = instruction.opcode.family
             if not self._apply(index, state, arguments):
