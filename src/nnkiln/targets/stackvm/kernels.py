@@ -1,7 +1,7 @@
 """Machine code for single large convolutions, made from the core graphs that define them.
 
-NumPy, in the reference's float64, needs 8 ms for those of MLPerf Tiny's wake-word model, and
-generated code 0.6 ms. Every other instruction's graph is evaluated with NumPy.
+With them MLPerf Tiny's wake-word model runs in 3 ms, and with NumPy alone in 8 ms (on one x86-64
+core). Every other instruction's graph is evaluated with NumPy.
 """
 
 from __future__ import annotations
