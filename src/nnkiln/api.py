@@ -165,6 +165,8 @@ class Executable:
     def reset(self) -> None:
         """Put every variable back to what it held before the first call."""
         self._state.reset()
+        if isinstance(self._specialisations, StoredCode):
+            self._specialisations.reset()
 
     @property
     def arena_bytes(self) -> int | None:

@@ -102,13 +102,18 @@ class StoredCode:
     """Stands in for `Specialisations` where a file's own code runs, whatever the shapes."""
 
     def __init__(self, code: Code, interface: Graph, settings: pipeline.Settings) -> None:
-        self._run = code.machine.program(code.data, replace(settings.machine, dialect=code.dialect))
+        self._code, self._options = code, replace(settings.machine, dialect=code.dialect)
         self._stage = Stage(interface, (), {}, None)
+        self.reset()
+
+    def reset(self) -> None:
+        """Code may keep buffers between calls."""
+        self._run = self._code.machine.program(self._code.data, self._options)
 
     def for_shapes(self, shapes: Sequence[Shape]) -> Step:
         inputs = self._stage.graph.inputs
         types = [TensorType(x.dtype, shape) for x, shape in zip(inputs, shapes, strict=True)]
-        return Step(self._stage, checked(self._run, types), None)
+        return Step(self._stage, checked(lambda arrays: self._run(arrays), types), None)
 
 
 def caller(model: Graph, first: Step, state: State) -> Callable[..., Any]:

@@ -203,14 +203,19 @@ def _flattened(arrays: Sequence[Array]) -> Array:
 
 def _summary(path: Path, model: Model) -> Report:
     places = {node.origin for graph in model.module.graphs() for node in graph.nodes}
-    return {"path": str(path), "format": model.format, "layers": len(places - {None})}
+    layers = None if model.code and model.code.obstacle else len(places - {None})
+    return {"path": str(path), "format": model.format, "layers": layers}
+
+
+def _summary_text(summary: Report) -> str:
+    content = "bytecode" if summary["layers"] is None else counted(summary["layers"], "layer")
+    return f"{summary['path']}: {summary['format']}, {content}"
 
 
 def _print_report(report: Report) -> None:
     source, result = report["source"], report["destination"]
-    say(f"{source['path']}: {source['format']}, {counted(source['layers'], 'layer')}")
-    size = counted(result["bytes"], "byte")
-    say(f"{result['path']}: {result['format']}, {counted(result['layers'], 'layer')}, {size}")
+    say(_summary_text(source))
+    say(f"{_summary_text(result)}, {counted(result['bytes'], 'byte')}")
     for check in report["checks"]:
         entry = "" if check["signature"] is None else f"signature '{check['signature']}': "
         if check["not_checked"]:

@@ -140,7 +140,9 @@ def _layer(
 
 
 def _print_report(report: Report) -> None:
-    say(f"{report['model']}: {report['format']}, {counted(len(report['layers']), 'layer')}")
+    is_only_code = report["details"] and report["unsupported"] and not report["layers"]
+    content = "bytecode" if is_only_code else counted(len(report["layers"]), "layer")
+    say(f"{report['model']}: {report['format']}, {content}")
     for name, detail in report["details"].items():
         say(f"{name}: {detail}")
     say()
@@ -151,6 +153,10 @@ def _print_report(report: Report) -> None:
         rows = [(key, *map(", ".join, names.values())) for key, names in signatures]
         print_table(("signature", "inputs", "outputs"), rows)
         say()
+    if is_only_code:
+        for obstacle in report["unsupported"]:
+            say(obstacle)
+        return
     print_table(
         ("#", "layer", "from", "to", "MACs", "weight bytes"),
         map(_layer_row, report["layers"]),

@@ -85,6 +85,8 @@ def test_a_static_buffer_lasts_between_calls_and_a_splat_does_not():
     with ThreadPoolExecutor(4) as threads:
         results = sorted(threads.map(lambda _: tuple(map(int, counter())), range(40)))
     assert results == [(count, 2) for count in range(11, 51)]
+    counter.reset()
+    assert counter()[0] == 11
 
 
 def test_imports_are_python_functions():

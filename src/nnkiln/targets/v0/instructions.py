@@ -79,7 +79,7 @@ GROUPS: dict[str, tuple[V0Opcode, ...]] = {
     "Allocation": (
         _row(0x20, "alloc_static Icr shape value result", buffers.alloc_static,
              "A buffer of this instruction's own that lasts between calls, until the model is "
-             "compiled again. `value`, of one element or of all, fills it the first time.",
+             "reset. `value`, of one element or of all, fills it the first time.",
              _UNIMPLEMENTED),
         _row(0x21, "alloc_stack itISr heap type shape sizes result", buffers.alloc_stack,
              "As `alloc_heap`, but returning the buffer, or a view of it, is an error.",
