@@ -157,8 +157,11 @@ def _rebuilt(graph: Graph, orders: Mapping[Node, Order], into_subgraphs: bool = 
     made: dict[tuple[Value, Order], Value] = {}
 
     def transposed(x: Value, order: Order) -> Value:
-        if (inner := b.producer(x)) and inner.op == "transpose":
-            x, order = inner.inputs[0], _permuted(inner.attrs["perms"], order)
+        while (inner := b.producer(x)) and inner.op == "transpose":
+            source, merged = inner.inputs[0], _permuted(inner.attrs["perms"], order)
+            if _moved(source.shape, merged) > _moved(x.shape, order):
+                break
+            x, order = source, merged
         if (x, order) not in made:
             made[x, order] = b.transpose(x, order)
         return made[x, order]
