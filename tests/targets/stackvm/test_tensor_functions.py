@@ -88,7 +88,7 @@ def changed(name, place=None, value=None, **fields):
         (changed("softmax 1.0", axis=3), "no axis 3"),
         (changed("gather", 2, np.full((2, 3), 4, np.int32)), "index 4 is outside"),
         (changed("gather_nd", 2, np.full((3, 2, 2), 3, np.int32)), "outside the shape"),
-        (changed("roi_align max 0", 1, floats(3, 4) * 1e9), "over 256 samples"),
+        (changed("roi_align max 0", 1, floats(3, 4) * 1e9), "over 64 samples"),
         (changed("binary i32 div", 1, np.zeros(4, np.int32)), "division by zero"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -20,7 +20,7 @@ from nnkiln.targets.stackvm.tensors.products import CHANNELS_FIRST, CHANNELS_LAS
 from nnkiln.targets.stackvm.tensors.table import Number, Operation, defines, expect_rank, integer
 
 # Along one side of a bin. The loop over a bin's samples must end whatever the regions are.
-_MOST_SAMPLES = 256
+_MOST_SAMPLES = 64
 
 
 @defines("resize_image")
