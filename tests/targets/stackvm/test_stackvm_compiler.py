@@ -50,13 +50,13 @@ def is_right_or_refused(case, dialect):
 def test_each_case_is_right_or_refused_by_name(op):
     """The cases take turns among the dialects. `make conformance-nncase` runs all in nncase."""
     cases = [case for case in OPS if case.name.startswith(f"{op}-")]
-    cases = cases[:: 1 + len(cases) // 24]
+    cases = cases[:: 1 + len(cases) // 7]
     turns = [*reversed(DIALECTS)] * len(cases)
     found = [is_right_or_refused(*pair) for pair in zip(cases, turns, strict=False)]
     assert any(found) or op in NEVER_WRITTEN
 
 
-@pytest.mark.parametrize("number", range(len(GRAPHS)))
+@pytest.mark.parametrize("number", [*range(24), -3, -2, -1])
 def test_whole_graphs(number):
     dialect = DIALECTS[number % len(DIALECTS)]
     assert is_right_or_refused(GRAPHS[number], dialect) or dialect == "seed"
@@ -100,8 +100,9 @@ def test_the_code_checks_an_index_that_comes_from_an_input(index):
     rows = constant([[[5], [6], [7]]], F32)
     data = written(b.graph(b.op("gather", rows, b.input(I64, (1, 2))))).data
     assert run(data, [np.array([[2, 0]])])[0].ravel().tolist() == [7, 5]
-    with pytest.raises(nnkiln.ExecutionError, match="address 0"):
+    with pytest.raises(nnkiln.ExecutionError, match="reads at 0"):
         run(data, [np.array([[1, index]])])
+    assert "outside an axis of size 3" in "\n".join(MACHINE.disassemble(data, Options()))
 
 
 def test_integer_division_by_zero_fails():

@@ -21,7 +21,7 @@ REGISTERS = 256
 
 
 def in_a_row(buffers: Iterable[Buffer]) -> int:
-    """Returns the pool's size. `lea_buffer` tells tensors apart by their starts, even empty ones."""
+    """Returns the pool's size. `lea_buffer` needs even empty tensors to start apart."""
     size = 0
     for buffer in buffers:
         buffer.start = size

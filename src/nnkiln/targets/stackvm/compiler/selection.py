@@ -58,14 +58,13 @@ def _select_node(w: Writer, node: Node, blockers: list[str]) -> None:
 
 
 def _check(w: Writer, node: Node, _: list[str]) -> None:
-    """`throw` was never implemented, but reading address 0 is an error in every release."""
-    holds = w.label()
-    w.scalar("ldind_u1", w.any_order(node.inputs[0]))
-    w.scalar("br_true", target=holds.name)
+    """nncase lacks `throw`, so this reads at the condition's address times its value: 0 fails."""
+    condition = w.any_order(node.inputs[0])
+    w.scalar("ldind_u1", condition, condition)
+    w.scalar("mul")
     w.layer = f"{w.layer}: {node.attrs['message']}".removeprefix(": ")
-    w.scalar("ldind_u1", 0)
+    w.scalar("ldind_u1")
     w.scalar("pop")
-    w.mark(holds)
 
 
 def _assign(w: Writer, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:

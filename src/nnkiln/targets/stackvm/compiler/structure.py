@@ -114,7 +114,8 @@ def bias_for_each_channel(b: Legalizer, node: Node) -> Value | None:
     x, weights, bias = node.inputs
     if bias.shape == weights.shape[:1]:
         return None
-    return b.op("conv2d", x, weights, b.op("tile", bias, multiples=weights.shape[:1]), **node.attrs)
+    repeated = b.op("tile", b.reshape(bias, (1,)), multiples=weights.shape[:1])
+    return b.op("conv2d", x, weights, repeated, **node.attrs)
 
 
 @on(RULES, "matmul")

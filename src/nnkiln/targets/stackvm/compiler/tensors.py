@@ -26,8 +26,8 @@ from nnkiln.targets.stackvm.compiler.steps import (
 NCHW = (0, 3, 1, 2)
 NO_CLAMP = {"fused_clamp_low": -math.inf, "fused_clamp_high": math.inf}
 
-_UNARY = {op: op for op in ["abs", "ceil", "cos", "erf", "exp", "floor", "log", "rsqrt", "sin", "sqrt", "tanh"]}
-_UNARY["negate"] = "neg"
+_UNARY = {op: op for op in ("abs", "ceil", "cos", "erf", "exp", "floor", "log", "rsqrt", "sin")}
+_UNARY |= {"sqrt": "sqrt", "tanh": "tanh", "negate": "neg"}
 _BINARY = {op: op for op in ("add", "sub", "mul", "pow")}
 _BINARY |= {"divide": "div", "maximum": "max", "minimum": "min"}
 _REDUCTIONS = {

@@ -132,9 +132,9 @@ class Translator:
             first, change = _CHANGES.get((function, word), ("seed", ""))
             if since(self.source, first) != since(self.target, first):
                 self.notes[change] = None
-        if function == "matmul" and self._loses("1.6"):
-            if any(len(self.shape(operands[f"rshape_src{n}"])) != 2 for n in (1, 2)):
-                raise BlockedError(f"dialect {self.target} has no batch axis in matmul")
+        ranks = (len(self.shape(operands[f"rshape_src{n}"])) for n in (1, 2))
+        if function == "matmul" and self._loses("1.6") and set(ranks) != {2}:
+            raise BlockedError(f"dialect {self.target} has no batch axis in matmul")
         if function == "slice" and self._loses("1.1") and min(self.shape(operands["rends"])) < 0:
             raise BlockedError(f"dialect {self.target} has no slice with a negative end")
 
