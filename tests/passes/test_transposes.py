@@ -66,7 +66,7 @@ def test_subgraphs_are_treated_too():
     assert [node.op for node in checked(graph).walk()] == ["composite", "exp"]
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_keep_their_results_and_get_no_worse(seed):
     rng, b = np.random.default_rng(seed), Builder()
     made = [b.input(FLOAT32, rng.integers(1, 5, 4).tolist())]

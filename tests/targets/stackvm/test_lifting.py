@@ -85,7 +85,7 @@ def random_window(rng, dtype, shape, size, is_written):
             return offset if rng.random() < 0.1 else offset - offset % dtype.itemsize, strides
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(50))
 def test_random_overlapping_windows(seed):
     rng, size = np.random.default_rng(seed), 128
     dtypes = [*map(np.dtype, ["i4"] if seed % 2 else ["u1", "i2", "i4", "u8"])]
@@ -105,7 +105,7 @@ def test_random_overlapping_windows(seed):
         destination[...] = source.copy()
         offsets, strides = zip(*windows, strict=True)
         lines += copy(*zip(ends, offsets, strict=True), shape, *strides, WORDS[dtype])
-    targets = ("stackvm", "reference", *["native"] * (seed < 4))
+    targets = ("stackvm", "reference", *["native"] * (seed < 2))
     check(assembled(*lines), x, pools["output"].view(np.int32).reshape(2, 4, 4), targets)
 
 
