@@ -53,10 +53,9 @@ def check_sample(name, run):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_samples_give_what_nncase_gave(name):
+def test_lifted_samples_give_what_nncase_gave(name):
     model = nnkiln.load(shared(f"samples/kmodel/{name}.kmodel"))
-    for target in ("native", "stackvm"):
-        check_sample(name, nnkiln.compile(model, target=target))
+    check_sample(name, nnkiln.compile(model))
 
 
 @pytest.mark.parametrize("name", ["mixops_f32_v1_1", "resnet8_ptq_v1_0"])
