@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,11 @@ def test_a_kmodel_moves_between_dialects_and_to_tosa(cli):
     assert cli("disasm", "new.kmodel").out.startswith(".kmodel dialect=1.9")
 
 
+def test_a_dialect_that_nothing_can_have_is_refused(cli, assembled):
+    words = ("convert", assembled(COUNTING, "p.kmodel"), "p.emod", "--source-dialect", "1.0")
+    assert ".emod files have no dialects" in cli(*words, "--dialect", "1.9").refusal()
+
+
 def test_text_as_windows_saves_it_assembles_alike(assembled):
     plain = assembled(COUNTING, "plain.kmodel")
     saved = assembled(COUNTING.upper().replace("\n", "\r\n"), "SAVED.KMODEL", "utf-16")
@@ -112,6 +118,15 @@ def test_check_fails_on_errors_but_not_on_warnings(cli, assembled):
     assert faulty.status == 1
     assert "offset" in json.loads(faulty.out)["findings"][0]["place"]
     assert "not a program" in cli("check", DEMO / "digits.tflite").refusal()
+
+
+@pytest.mark.parametrize(("text", "name"), [(COUNTING, "p.kmodel"), (DOUBLING, "p.emod")])
+def test_check_finds_an_error_in_a_file_that_was_cut_short(cli, assembled, text, name):
+    path = Path(assembled(text, name))
+    path.write_bytes(path.read_bytes()[:60])
+    outcome = cli("check", name, "--json")
+    assert outcome.status == 1
+    assert json.loads(outcome.out)["findings"][0]["place"] == "the file"
 
 
 def test_run_takes_code_with_branches_imports_and_limits(cli, assembled):
@@ -144,12 +159,45 @@ def test_step_enters_a_call_and_next_and_finish_leave_it(debug):
         assert "cond_break" in debug(commands).out.splitlines()[-1]
 
 
-@pytest.mark.parametrize("place", ["add_f", "double:5", "double:L5"])
+@pytest.mark.parametrize("place", ["add_f", "ADD_F", "double:5", "double:L5", "double:@5"])
 def test_a_breakpoint_stops_each_time_until_it_is_deleted(debug, place):
     out = debug(f"break {place}; c; c; where; save %0 saved.npy; restart; delete; c").out
     assert out.count("function double, offset 5: add_f") == 3
     assert np.load("saved.npy").tolist() == [2, 4]
     assert out.endswith("float32[2] 4.0 8.0\n")
+
+
+@pytest.mark.parametrize("place", ["3", "L3", "main:3", "CALL"])
+def test_a_breakpoint_is_deleted_in_the_words_that_set_it(debug, place):
+    outcome = debug(f"break {place}; delete {place}; break; c")
+    assert outcome.status == 0
+    assert "breakpoints: none" in outcome.out
+    assert outcome.out.endswith("float32[2] 4.0 8.0\n")
+
+
+def test_print_leaves_out_no_element(cli, assembled):
+    np.save("x.npy", np.arange(2000, dtype=np.int32))
+    program = assembled('.function "main" (i32[2000]) -> (i32[2000])\nreturn [%0]', "p.emod")
+    out = cli("debug", program, "x.npy", "-c", "print %0").out
+    assert out[out.rindex("[") :].strip("[]\n").split() == [str(n) for n in range(2000)]
+
+
+def test_a_fault_leaves_its_operands_on_the_stack(cli, assembled):
+    program = assembled(COUNTING.replace("ldc_i4 3\n    add", "ldc_i4 0\n    div"), "p.kmodel")
+    outcome = cli("debug", program, "-c", "continue; print stack")
+    assert ": div: " in outcome.err
+    assert outcome.out.endswith("stack = ('output0+0', 0, 0)\n")
+
+
+@pytest.mark.parametrize("name", ["digits.emod", "digits.kmodel"])
+def test_a_limit_chooses_the_machine_and_its_error_names_the_layer(cli, name):
+    cli("convert", DEMO / "digits.tflite", name, "--no-check")
+    executed = cli("debug", name, "-c", "trace; step 200").out.splitlines()[1:]
+    steps = next(n for n, line in enumerate(executed) if n and "; node 0 (CONV_2D)" in line)
+    position, mnemonic = re.match(r" *(.*?): (\S+)", executed[steps]).groups()
+    outcome = cli("run", name, DEMO / "sample.png", "--max-steps", steps)
+    assert outcome.status == 2
+    assert f"{position}, from node 0 (CONV_2D): {mnemonic}: the limit of {steps}" in outcome.err
 
 
 def test_commands_come_from_standard_input(cli, assembled, monkeypatch):
@@ -169,6 +217,10 @@ def test_commands_come_from_standard_input(cli, assembled, monkeypatch):
         "step 1 2",
         "print %9",
         "break a:b",
+        "break add_ff",
+        "break 1",
+        "break triple:0",
+        "delete 0",
         "delete 7",
         "c; c",
         "print '",

@@ -67,6 +67,22 @@ def test_free_axes_follow_the_call_but_are_fixed_in_a_file(format, target, tmp_p
         run(X)
 
 
+@pytest.mark.parametrize("target", TARGET_OF.values())
+@pytest.mark.parametrize("bias_shape", [(), (1,)])
+@pytest.mark.parametrize(
+    ("op", "weight_shape"),
+    [("conv2d", (2, 1, 1, 1)), ("depthwise_conv2d", (1, 1, 1, 2)), ("conv3d", (2, 1, 1, 1, 1))],
+)
+def test_one_bias_serves_every_channel(target, bias_shape, op, weight_shape):
+    b, axes = Builder(), len(weight_shape) - 2
+    x = b.input(FLOAT32, (3, *[1] * axes, 1), "x")
+    weights = constant(np.array([2, -1], FLOAT32).reshape(weight_shape))
+    window = {"pad": (0, 0) * axes, "stride": (1,) * axes, "dilation": (1,) * axes}
+    y = b.op(op, x, weights, constant(np.full(bias_shape, 10, FLOAT32)), **window)
+    run = nnkiln.compile(nnkiln.Model(op, "tosa", Module(b.graph(y))), target=target)
+    assert run(X.reshape(x.shape)).reshape(3, 2).tolist() == [[12, 9], [14, 8], [16, 7]]
+
+
 @pytest.mark.parametrize("format", TARGET_OF)
 def test_a_file_keeps_the_names_and_scales(format, tmp_path):
     source = nnkiln.load(DIGITS)

@@ -9,8 +9,8 @@ from pathlib import Path
 from nnkiln.cli import options, programs
 from nnkiln.cli.files import read_bytes
 from nnkiln.cli.terminal import counted, print_json, say
-from nnkiln.errors import within
-from nnkiln.targets.machine import Options
+from nnkiln.errors import FormatError, within
+from nnkiln.targets.machine import Finding, Options
 
 EXAMPLE = "nnkiln check keywords.kmodel"
 
@@ -26,7 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     data = read_bytes(args.file)
     with within(str(args.file)):
-        findings = programs.machine_of(data, args.dialect).check(data, Options(args.dialect))
+        machine = programs.machine_of(data, args.dialect)
+        try:
+            findings = machine.check(data, Options(args.dialect))
+        except FormatError as error:
+            findings = [Finding("the file", str(error))]
     errors = sum(not finding.is_warning for finding in findings)
     if args.json:
         print_json({"file": str(args.file), "findings": list(map(dataclasses.asdict, findings))})

@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     format_name = files.format_of(args.destination)
     # Where only the source is a .kmodel, --dialect can mean nothing else.
-    dialect = args.dialect if format_name == "kmodel" else None
+    dialect = args.dialect if format_name == "kmodel" or args.source_dialect else None
     source = api.load(args.source, args.source_dialect or (None if dialect else args.dialect))
     inputs = options.shaped_inputs(source, args.shape)
     is_lowered = format_name in files.LOWERED_FORMATS

@@ -14,7 +14,7 @@ from nnkiln.cli.files import read_bytes
 from nnkiln.cli.inputs import read_inputs
 from nnkiln.cli.inputs.fitting import Preparation
 from nnkiln.cli.samples import seeded_inputs
-from nnkiln.cli.terminal import complain, note
+from nnkiln.cli.terminal import complain, note, say
 from nnkiln.errors import Error, within
 from nnkiln.targets.machine import Options
 
@@ -75,3 +75,7 @@ def _typed(is_interactive: bool) -> Iterator[str]:
             yield input("(debug) " if is_interactive else "")
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not is_interactive:
+                raise
+            say("")  # One Ctrl-C too many after `continue` must not lose the session.

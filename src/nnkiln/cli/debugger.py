@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import re
 import shlex
 import signal
 import threading
@@ -18,9 +19,10 @@ from nnkiln.api import TensorInfo
 from nnkiln.cli import outputs
 from nnkiln.cli.terminal import say, shape_text
 from nnkiln.errors import Error, OptionError
-from nnkiln.targets.machine import Process
+from nnkiln.targets.machine import Position, Process
 
 _MOST_PREVIEWED = 6
+_OFFSET = re.compile(r"[Ll@]?(\d{1,18})")
 _COMMANDS = {
     "step s": "step",
     "next n": "step_over",
@@ -44,9 +46,10 @@ class Debugger:
 
     def __init__(self, start: Callable[[], Process], results: Sequence[TensorInfo]) -> None:
         self._start, self._results = start, results
-        self._breakpoints: list[str] = []
+        self._breakpoints: list[Position | str] = []  # a string is a mnemonic
         self._is_tracing = False
         self.restart()
+        self._mnemonics = self._process.mnemonics()
 
     def obey(self, line: str) -> bool:
         """Returns whether to go on."""
@@ -92,23 +95,18 @@ class Debugger:
 
     def add_breakpoint(self, place: str = "") -> None:
         """[PLACE] stops before [FUNCTION:]OFFSET, a label or a mnemonic; alone, it lists them"""
-        function, colon, where = place.rpartition(":")
-        if where.removeprefix("L").isdecimal():
-            frames = self._process.frames()
-            if not colon and not frames:
-                raise OptionError("the program has finished, so name the function too")
-            place = f"{function if colon else frames[-1].function}:{int(where.removeprefix('L'))}"
-        elif colon:
-            raise OptionError(f"'{where}' is not an offset")
-        if place and place not in self._breakpoints:
-            self._breakpoints.append(place)
-        say(f"breakpoints: {', '.join(self._breakpoints) or 'none'}")
+        if place and (point := self._breakpoint_at(place)) not in self._breakpoints:
+            self._breakpoints.append(point)
+        say(f"breakpoints: {', '.join(map(_named, self._breakpoints)) or 'none'}")
 
     def delete_breakpoint(self, place: str = "") -> None:
         """[PLACE] removes that breakpoint, or all"""
-        if place and place not in self._breakpoints:
+        if not place:
+            self._breakpoints.clear()
+        elif (point := self._breakpoint_at(place)) in self._breakpoints:
+            self._breakpoints.remove(point)
+        else:
             raise OptionError(f"there is no breakpoint '{place}'; `break` lists them")
-        self._breakpoints = [each for each in self._breakpoints if place and each != place]
 
     def set_trace(self, setting: str = "on") -> None:
         """[on|off] prints each instruction as it is executed"""
@@ -128,11 +126,13 @@ class Debugger:
             say(f"{name} = {_preview(value)}")
 
     def print_value(self, name: str) -> None:
-        """NAME shows more of one of those"""
+        """NAME shows one of those in full"""
         value = self._value(name)
         say(f"{name} = {_preview(value)}")
         if isinstance(value, np.ndarray) and value.size > _MOST_PREVIEWED:
-            for line in str(value).split("\n"):
+            for line in np.array2string(value, threshold=value.size, floatmode="unique").split(
+                "\n"
+            ):
                 say(line)
 
     def save_value(self, name: str, file: str) -> None:
@@ -178,14 +178,38 @@ class Debugger:
             return True
         return not self._process.frames() or self._is_at_breakpoint()
 
+    def _breakpoint_at(self, place: str) -> Position | str:
+        """A place that can never be reached is refused, as it would look like code never run."""
+        function, colon, where = place.rpartition(":")
+        if offset := _OFFSET.fullmatch(where):
+            frames = self._process.frames()
+            if not colon and not frames:
+                raise OptionError("the program has finished, so name the function too")
+            return self._position(function if colon else frames[-1].function, int(offset[1]))
+        if colon:
+            raise OptionError(f"'{where}' is not an offset")
+        used = sorted(set(self._mnemonics.values()))
+        if place.lower() not in used:
+            raise OptionError(f"the program has no '{place}', but only {', '.join(used)}")
+        return place.lower()
+
+    def _position(self, function: str, offset: int) -> Position:
+        offsets = [each.offset for each in self._mnemonics if each.function == function]
+        if not offsets:
+            functions = ", ".join(dict.fromkeys(each.function for each in self._mnemonics))
+            raise OptionError(f"there is no code in a function '{function}', but in {functions}")
+        nearest = min(offsets, key=lambda each: abs(each - offset))
+        if nearest != offset:
+            raise OptionError(
+                f"no instruction of {function} begins at {offset}; the nearest is at {nearest}"
+            )
+        return Position(function, offset)
+
     def _is_at_breakpoint(self) -> bool:
-        if not self._breakpoints:
-            return False
-        position, mnemonic = self._process.frames()[-1], self._process.instruction().split()[0]
-        names = (f"{position.function}:{position.offset}", mnemonic, mnemonic.lower())
-        reached = [place for place in self._breakpoints if place in names]
+        position = self._process.frames()[-1]
+        reached = [at for at in self._breakpoints if at in (position, self._mnemonics[position])]
         if reached:
-            say(f"breakpoint {reached[0]}")
+            say(f"breakpoint {_named(reached[0])}")
         return bool(reached)
 
     def _show_position(self) -> None:
@@ -205,6 +229,10 @@ class Debugger:
         if name not in values:
             raise OptionError(f"nothing is named '{name}' here; `locals` lists what is")
         return values[name]
+
+
+def _named(point: Position | str) -> str:
+    return point if isinstance(point, str) else f"{point.function}:{point.offset}"
 
 
 def _preview(value: Any) -> str:

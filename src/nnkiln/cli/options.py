@@ -89,7 +89,7 @@ def add_compile_options(parser: argparse.ArgumentParser, threads: int | None = N
     group.add_argument(
         "--target",
         help=f"one of {', '.join(TARGETS)} (default: native, or the machine whose code the file "
-        "holds if that is no graph)",
+        "holds if that is no graph, or limits or imports are given)",
     )
     group.add_argument(
         "--strict", action="store_true", help="keep subnormal floats and exact NaN rules natively"
@@ -109,8 +109,11 @@ def load_model(path: Path, args: argparse.Namespace) -> Model:
 
 
 def target_for(model: Model, args: argparse.Namespace) -> str:
-    only = model.code.target if model.code and model.code.obstacle else None
-    return args.target or only or "native"
+    """Code stays on its own machine if it is no graph, or if an option for bytecode is given."""
+    target: str | None = args.target
+    if not target and model.code and (model.code.obstacle or args.imports or limits_of(args)):
+        return model.code.target
+    return target or "native"
 
 
 def compile_with(args: argparse.Namespace, model: Model, shapes: Mapping[str, Shape]) -> Executable:

@@ -81,6 +81,9 @@ class Process(Protocol):
     def frames(self) -> Sequence[Position]:
         """The calls in progress, with the next instruction last. Empty once it has finished."""
 
+    def mnemonics(self) -> Mapping[Position, str]:
+        """Of every instruction of the program."""
+
     def instruction(self) -> str:
         """The next instruction as text, with its source layer as a comment where that is known."""
 

@@ -166,7 +166,7 @@ def test_faults_that_depend_on_data(code, message):
 @pytest.mark.parametrize(
     ("text", "limits", "message"),
     [
-        (".function|again: br again", Limits(steps=100), "over the limit of 100 steps"),
+        (".function|again: br again", Limits(steps=100), "limit of 100 steps"),
         (".function|tensor.call 0, 0, 0, 0", Limits(depth=5), "limit of 5 calls"),
         (".function|call 0, f|pop|ret|f: call 0, f", Limits(), "limit of 32 calls"),
         (".pool data 4000000000|.function", Limits(), "over the memory limit"),

@@ -12,6 +12,7 @@ import numpy as np
 
 from nnkiln.errors import Error, ExecutionError, UnsupportedError
 from nnkiln.ir.types import Array, Shape
+from nnkiln.targets.bytecode import faults
 from nnkiln.targets.bytecode.text import show
 from nnkiln.targets.machine import Event, Options, Position
 from nnkiln.targets.stackvm import effects
@@ -98,10 +99,10 @@ class Executable:
                 f"{options.limits.memory:,}"
             )
         findings = verify(self.model, decoded.code, self.dialect, self.plan, self.spare_bytes)
-        if faults := [f"{each.place}: {each.message}" for each in findings if not each.is_warning]:
-            if len(faults) > _MOST_FAULTS_SHOWN:
-                faults[_MOST_FAULTS_SHOWN:] = ["and more, which `nnkiln check` lists"]
-            raise ExecutionError("\n  ".join(faults))
+        if errors := [f"{each.place}: {each.message}" for each in findings if not each.is_warning]:
+            if len(errors) > _MOST_FAULTS_SHOWN:
+                errors[_MOST_FAULTS_SHOWN:] = ["and more, which `nnkiln check` lists"]
+            raise ExecutionError("\n  ".join(errors))
         self.constants = {
             pool_region(number, "rdata"): np.frombuffer(module.section(".rdata"), np.uint8)
             for number, module in enumerate(self.model.modules)
@@ -152,23 +153,23 @@ class StackProcess:
         frame.next += 1
         self.steps += 1
         event = None
+        kept = len(stack) - len(slots)
+        popped = stack[kept:]
         try:
             if self.limits.steps is not None and self.steps > self.limits.steps:
-                raise ExecutionError(f"it is over the limit of {self.limits.steps:,} steps")
+                raise faults.too_many_steps(self.limits)
             if constant is not None:
                 stack.append(constant)
             else:
-                kept = len(stack) - len(slots)
-                popped = stack[kept:]
                 if [*map(type, popped)] != types:
                     check_tags(slots, [*map(tag_of, popped)])
                 del stack[kept:]
                 event = handler(self, frame, instruction, *popped)
         except (Error, MemoryError) as error:
-            frame.next = index
+            frame.next, stack[kept:] = index, popped  # for the debugger to show
             position = Position(function_name(frame.routine.key), instruction.offset)
-            reason = str(error) or "out of memory"
-            raise ExecutionError(f"{position}: {instruction.opcode.name}: {reason}") from error
+            layer = self._layer(frame)
+            raise faults.located(error, position, instruction.opcode.name, layer) from error
         if handler is _tensor_call or frame.next == len(frame.routine.code):
             self._return_from_finished_calls()
         return event
@@ -181,8 +182,7 @@ class StackProcess:
                 frame.on_return(frame)
 
     def enter(self, frame: _Frame) -> None:
-        if len(self.calls) >= self.limits.depth:
-            raise ExecutionError(f"it is over the limit of {self.limits.depth} calls in progress")
+        faults.check_depth(len(self.calls), self.limits)
         self.calls.append(frame)
 
     def view(self, window: Window, writes: bool = False) -> Array:
@@ -229,12 +229,22 @@ class StackProcess:
             for frame in self.calls
         ]
 
+    def mnemonics(self) -> dict[Position, str]:
+        return {
+            Position(function_name(key), each.instruction.offset): each.instruction.opcode.name
+            for key, routine in self.executable.routines.items()
+            for each in routine.code
+        }
+
     def instruction(self) -> str:
         frame = self.calls[-1]
-        instruction = frame.routine.code[frame.next].instruction
-        is_entry = frame.routine.function is self.addresses.function
-        layer = self.executable.layers.get(instruction.offset, "") if is_entry else ""
-        return with_comment(show(instruction), layer)
+        return with_comment(show(frame.routine.code[frame.next].instruction), self._layer(frame))
+
+    def _layer(self, frame: _Frame) -> str:
+        """The source of the frame's next instruction. Only the entry function's are noted."""
+        if frame.routine.function is not self.addresses.function:
+            return ""
+        return self.executable.layers.get(frame.routine.code[frame.next].instruction.offset, "")
 
     def values(self) -> dict[str, Any]:
         """An address is shown as data+64. `read0` and `wrote0` are of the last tensor function."""

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln.errors import Error, ExecutionError, InputError, OptionError
+from nnkiln.errors import Error, ExecutionError, InputError, OptionError, within
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import BOOL, Array, TensorType
+from nnkiln.targets.bytecode import faults
 from nnkiln.targets.machine import Event, Options, Position
 from nnkiln.targets.v0 import container, notes
 from nnkiln.targets.v0.buffers import loaded
@@ -91,9 +92,10 @@ class Call:
             raise InputError(f"{entry.name} takes {len(expected)} inputs, not {len(inputs)}")
         self._executed = 0
         self._state = State(image)
-        self._state.enter(entry, (), ())
-        for local, declared in enumerate(entry.function.inputs):
-            self._state.locals[local] = self._argument(inputs[local], expected[local], declared)
+        with within(str(Position(entry.name, 0))):
+            self._state.enter(entry, (), ())
+            for local, declared in enumerate(entry.function.inputs):
+                self._state.locals[local] = self._argument(inputs[local], expected[local], declared)
 
     def _argument(self, array: Array, expected: Value, declared: Type) -> Array:
         """A copy, as the code may write into its arguments."""
@@ -117,7 +119,7 @@ class Call:
                 frame.next += 1
                 try:
                     if self._executed == limit:
-                        raise ExecutionError(f"the limit of {limit:,} steps is reached")
+                        raise faults.too_many_steps(state.image.limits)
                     self._executed += 1
                     event = execute(state, *operands)
                 except (Error, MemoryError) as error:
@@ -137,6 +139,13 @@ class Call:
         """A caller is at its call."""
         frames = self._state.frames
         return [_position(frame, frame.next - (frame is not frames[-1])) for frame in frames]
+
+    def mnemonics(self) -> Mapping[Position, str]:
+        return {
+            Position(routine.name, instruction.offset): instruction.opcode.name
+            for routine in self._state.image.routines
+            for instruction in routine.instructions
+        }
 
     def instruction(self) -> str:
         frame = self._state.frames[-1]
@@ -165,8 +174,4 @@ def _position(frame: Frame, index: int) -> Position:
 def _located(error: Exception, frame: Frame) -> ExecutionError:
     instruction = frame.routine.instructions[frame.next]
     layer = frame.routine.layers.get(instruction.offset)
-    place = f"{_position(frame, frame.next)}{f', from {layer}' if layer else ''}"
-    name = instruction.opcode.name
-    # A core op of the same name begins its message with it too.
-    reason = str(error).removeprefix(f"{name}: ") or "out of memory"
-    return ExecutionError(f"{place}: {name}: {reason}")
+    return faults.located(error, _position(frame, frame.next), instruction.opcode.name, layer)

@@ -17,6 +17,7 @@ import numpy as np
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array, DType, Shape
 from nnkiln.targets.bytecode.encoding import Instruction
+from nnkiln.targets.bytecode.faults import check_depth
 from nnkiln.targets.machine import Event, Limits
 from nnkiln.targets.v0.container import FREE, Function, Type
 from nnkiln.targets.v0.kernels import Meaning, kernel_for
@@ -78,8 +79,7 @@ class State:
     def enter(
         self, routine: Routine, arguments: Sequence[Array | None], results: Sequence[int]
     ) -> None:
-        if len(self.frames) >= self.image.limits.depth:
-            raise ExecutionError(f"calls nest deeper than the limit of {self.image.limits.depth}")
+        check_depth(len(self.frames), self.image.limits)
         count = routine.function.local_count
         self.reserve(count * _BYTES_PER_LOCAL)
         self.locals = [*arguments, *[None] * (count - len(arguments))]

@@ -13,6 +13,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.errors import ExecutionError, UnsupportedError, within
 from nnkiln.ir.graph import Graph, Origin, Value, constant
 from nnkiln.ir.types import UINT8, Array, Shape, is_integer
+from nnkiln.targets.bytecode.faults import check_depth
 from nnkiln.targets.machine import Limits, Position
 from nnkiln.targets.stackvm import effects
 from nnkiln.targets.stackvm.addresses import (
@@ -99,8 +100,7 @@ class _Lifter:
 
     def _run(self, key: Key, ports: Sequence[int]) -> None:
         code = self.decoded.code[key]
-        if self.depth >= self.limits.depth:
-            raise ExecutionError(f"it is over the limit of {self.limits.depth} calls in progress")
+        check_depth(self.depth, self.limits)
         self.called_instructions += len(code) if self.depth else 0
         if self.called_instructions > _MOST_CALLED_INSTRUCTIONS:
             raise UnsupportedError(f"its calls run over {_MOST_CALLED_INSTRUCTIONS:,} instructions")

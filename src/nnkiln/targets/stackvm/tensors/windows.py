@@ -55,9 +55,21 @@ class Window:
         reach = 0
         for stride, length in sorted(axis for axis in axes if axis[1] > 1 and self.size):
             if stride <= reach:
-                return np.unique(self.offsets()).size < self.size
+                is_crowded = self.high - self.low < self.size * self.dtype.itemsize
+                return is_crowded or not stride or self._rows_meet()
             reach += stride * (length - 1)
         return False
+
+    def _rows_meet(self) -> bool:
+        """Compares whole rows along the longest axis, as there may be too many elements to list.
+
+        Two rows meet if their starts are a whole number of strides apart, and fewer than a row has.
+        """
+        *others, (length, stride) = sorted(zip(self.shape, self.strides, strict=True))
+        shape, strides = zip(*others, strict=True)
+        places, lanes = np.divmod(Window(0, self.dtype, shape, strides).offsets().ravel(), stride)
+        order = np.lexsort((places, lanes))
+        return bool(np.any((np.diff(lanes[order]) == 0) & (np.diff(places[order]) < length)))
 
     def offsets(self) -> Array:
         """How many elements each one lies after the first."""
