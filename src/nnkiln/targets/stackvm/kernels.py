@@ -1,7 +1,6 @@
 """Machine code for single large convolutions, made from the core graphs that define them.
 
-With them MLPerf Tiny's wake-word model runs in 3 ms, and with NumPy alone in 8 ms (on one x86-64
-core). Every other instruction's graph is evaluated with NumPy.
+NumPy is several times as slow on them. Every other instruction's graph is evaluated with NumPy.
 """
 
 from __future__ import annotations
