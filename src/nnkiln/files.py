@@ -74,15 +74,25 @@ def check_dialect(dialect: str | None, format: str) -> None:
 
 
 def machine_file(graph: Graph, code: Code | None, settings: pipeline.Settings) -> Exported:
-    """For `settings.target`. Code that is for that machine already is kept, and not compiled."""
-    machine = machine_for(settings.target)
-    if code and code.target == settings.target:
-        if not machine.rewrite:
-            return Exported([code.data])
-        written = machine.rewrite(code.data, Options(code.dialect), settings.machine)
-        return Exported([written.data], written.notes)
-    if code:
-        code.require_graph()
+    """For `settings.target`. Code that is for that machine already is kept if it can be."""
+    if not code or code.target != settings.target:
+        if code:
+            code.require_graph()
+        return _compiled(graph, settings)
+    if not code.machine.rewrite:
+        return Exported([code.data])
+    try:
+        written = code.machine.rewrite(code.data, Options(code.dialect), settings.machine)
+    except UnsupportedError:
+        if code.obstacle:
+            raise
+        exported = _compiled(graph, settings)
+        note = "the dialect lacks some of its instructions, so it was lifted and compiled again"
+        return replace(exported, notes=(note, *exported.notes))
+    return Exported([written.data], written.notes)
+
+
+def _compiled(graph: Graph, settings: pipeline.Settings) -> Exported:
     stage = lower_stage(Remainder(graph), settings.shapes, (), settings.rounding)
     if blockers := describe(dynamic_shapes(graph, stage)):
         raise UnsupportedError("a file of bytecode has fixed shapes:", blockers)
@@ -92,7 +102,7 @@ def machine_file(graph: Graph, code: Code | None, settings: pipeline.Settings) -
         (),
         _described(core.outputs, graph.outputs, state),
     )
-    written = machine.write(core, interface, settings.machine)
+    written = machine_for(settings.target).write(core, interface, settings.machine)
     notes = (_state_note(name, first) for name, first in state.items())
     return Exported([written.data], (*written.notes, *notes), state)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import nnkiln.demo
+from support.outside import shared
 
 DEMO = Path(nnkiln.demo.__file__).parent
 DOUBLING = """
@@ -95,6 +96,13 @@ def test_a_kmodel_moves_between_dialects_and_to_tosa(cli):
 def test_a_dialect_that_nothing_can_have_is_refused(cli, assembled):
     words = ("convert", assembled(COUNTING, "p.kmodel"), "p.emod", "--source-dialect", "1.0")
     assert ".emod files have no dialects" in cli(*words, "--dialect", "1.9").refusal()
+
+
+def test_what_an_older_dialect_lacks_is_compiled_again(cli):
+    sample = shared("samples/kmodel/resnet8_f32_v1_9.kmodel")
+    outcome = cli("convert", sample, "old.kmodel", "--dialect", "1.0", "--json")
+    assert "lifted and compiled again" in outcome.err
+    assert outcome.json()["checks"][0]["largest_difference"] < 1e-5
 
 
 def test_text_as_windows_saves_it_assembles_alike(assembled):
