@@ -1,0 +1,1 @@
+"""From core ops to a tile program."""

@@ -1,0 +1,73 @@
+"""Flags and barriers. `ordering` gives them their effect."""
+
+from __future__ import annotations
+
+from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
+
+_FLAG = {"source": REQUIRED, "target": REQUIRED, "event": REQUIRED}
+
+enter(
+    Opcode(
+        "SYNC_SRC",
+        "sync",
+        "any",
+        lambda it: it.attrs["source"],
+        "",
+        "",
+        "Sets the flag once all earlier work of the source pipe is done.",
+        _FLAG,
+        sync="set",
+    ),
+    Opcode(
+        "SYNC_DST",
+        "sync",
+        "any",
+        lambda it: it.attrs["target"],
+        "",
+        "",
+        "Holds later work of the target pipe until the flag is set, and clears it.",
+        _FLAG,
+        sync="wait",
+    ),
+    Opcode(
+        "CV_SYNC_SRC",
+        "sync",
+        "any",
+        lambda it: it.attrs["source"],
+        "",
+        "",
+        "Signals the other side of the cluster once all earlier work of the source pipe is done.",
+        {"source": REQUIRED, "event": REQUIRED},
+        is_inferred=True,
+        sync="cross_set",
+    ),
+    Opcode(
+        "CV_SYNC_DST",
+        "sync",
+        "any",
+        lambda it: it.attrs["target"],
+        "",
+        "",
+        "Holds later work of the target pipe until the other side of the cluster has signalled.",
+        {"target": REQUIRED, "event": REQUIRED},
+        is_inferred=True,
+        sync="cross_wait",
+    ),
+    Opcode(
+        "BAR_V", "sync", "aiv", "V", "", "", "Later vector work waits for earlier.", sync="barrier"
+    ),
+    Opcode(
+        "BAR_M", "sync", "aic", "M", "", "", "Later cube work waits for earlier.", sync="barrier"
+    ),
+    Opcode(
+        "BAR_ALL",
+        "sync",
+        "any",
+        "ALL",
+        "",
+        "",
+        "Waits until every pipe of the core has drained.",
+        is_inferred=True,
+        sync="barrier",
+    ),
+)

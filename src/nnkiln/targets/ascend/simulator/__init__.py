@@ -1,0 +1,1 @@
+"""Runs tile programs: their values, and an estimate of their time."""

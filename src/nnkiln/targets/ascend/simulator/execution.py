@@ -1,0 +1,205 @@
+"""Executes a program one step at a time, in any order that its synchronisation allows."""
+
+from __future__ import annotations
+
+import heapq
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from nnkiln.errors import ExecutionError, within
+from nnkiln.ir.types import Array
+from nnkiln.targets.ascend.chips import Chip
+from nnkiln.targets.ascend.memory import Memories, Space, space_of
+from nnkiln.targets.ascend.ordering import order
+from nnkiln.targets.ascend.program import Instruction, Program, Task, place
+from nnkiln.targets.ascend.tiles import Tile
+
+_ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+
+
+class Touch(NamedTuple):
+    """One access. `how` is "read", "write", "signal" or "observe"."""
+
+    how: str
+    space: Space
+    tile: Tile
+    atomic: str | None = None
+
+
+class Deadlock(ExecutionError):  # noqa: N818 - the usual word
+    """`blocked` says what each step that cannot go on waits for."""
+
+    def __init__(self, blocked: dict[str, str]) -> None:
+        self.blocked = blocked
+        lines = (f"{where} waits for {what}" for where, what in blocked.items())
+        super().__init__("\n  ".join(("deadlock:", *lines)))
+
+
+class Execution:
+    """Without a seed, the step that comes first in the program is always taken first."""
+
+    def __init__(self, program: Program, inputs: Sequence[Array], seed: int | None = None) -> None:
+        self.program, self.ordering, self.memories = program, order(program), Memories(program)
+        _load(self.memories, program, inputs)
+        steps = range(len(self.ordering.steps))
+        self._priority = (
+            list(steps) if seed is None else random.Random(seed).sample(steps, len(steps))
+        )
+        self._missing = [len(before) for before in self.ordering.before]
+        for wait in self.ordering.never_signalled():
+            self._missing[wait] += 1
+        self._after: list[list[int]] = [[] for _ in steps]
+        for step, before in enumerate(self.ordering.before):
+            for earlier in before:
+                self._after[earlier].append(step)
+        self._ready = sorted((self._priority[i], i) for i in steps if not self._missing[i])
+        self._blocked: dict[int, str] = {}
+        self._is_done = [False] * len(steps)
+        self._remaining = len(steps)
+
+    def upcoming(self) -> int | None:
+        """The step that `advance` will take, or None at the end."""
+        while self._ready:
+            step = self._ready[0][1]
+            task, position, instruction = self.ordering.steps[step]
+            if not (instruction and instruction.opcode.awaits):
+                return step
+            with within(place(task, position)):
+                reason = instruction.opcode.awaits(_Access(self, task), instruction)
+            if reason is None:
+                return step
+            self._blocked[heapq.heappop(self._ready)[1]] = reason
+        if self._remaining:
+            raise Deadlock(self._waiting())
+        return None
+
+    def advance(self) -> list[Touch]:
+        """Take the upcoming step. Returns what it accessed."""
+        _, step = heapq.heappop(self._ready)
+        task, position, instruction = self.ordering.steps[step]
+        access = _Access(self, task)
+        if instruction and not instruction.opcode.sync:
+            with within(place(task, position)):
+                _execute(instruction, access)
+        self._is_done[step], self._remaining = True, self._remaining - 1
+        freed = []
+        for later in self._after[step]:
+            self._missing[later] -= 1
+            if not self._missing[later]:
+                freed.append(later)
+        if self._blocked and any(touch.space.memory == "GM" for touch in access.touches):
+            freed += self._blocked
+            self._blocked.clear()
+        for later in freed:
+            heapq.heappush(self._ready, (self._priority[later], later))
+        return access.touches
+
+    def outputs(self) -> list[Array]:
+        spaces = [Space(rank, None, "GM") for rank in range(self.program.ranks)]
+        stacks = (
+            np.stack([self.memories.read(space, tensor.tile) for space in spaces])
+            for tensor in self.program.with_role("output")
+        )
+        return [stack if len(spaces) > 1 else stack[0, ...] for stack in stacks]
+
+    def _waiting(self) -> dict[str, str]:
+        """The waits that have been reached. All else that remains is queued behind them."""
+        steps, reasons = self.ordering.steps, dict(self._blocked)
+        for step, (task, _, instruction) in enumerate(steps):
+            before = self.ordering.before[step]
+            if self._is_done[step] or (instruction is None and steps[step].position >= 0):
+                continue
+            if instruction and instruction.opcode.sync in ("wait", "cross_wait"):
+                if self._is_done[before[0]]:
+                    setters = [place(*steps[i][:2]) for i in before[1:] if not self._is_done[i]]
+                    reasons[step] = " and ".join(setters) or "a flag that nothing sets"
+            elif instruction is None and not reasons:
+                unfinished = (steps[i].task.name for i in before if not self._is_done[i])
+                return {f"task {task.name}": f"the end of task {', '.join(unfinished)}"}
+        return {place(*steps[step][:2]): reason for step, reason in sorted(reasons.items())}
+
+
+def run(program: Program, inputs: Sequence[Array], seed: int | None = None) -> list[Array]:
+    """The program must have been verified and lowered."""
+    execution = Execution(program, inputs, seed)
+    while execution.upcoming() is not None:
+        execution.advance()
+    return execution.outputs()
+
+
+def _load(memories: Memories, program: Program, inputs: Sequence[Array]) -> None:
+    for rank in range(program.ranks):
+        space = Space(rank, None, "GM")
+        for tensor in (*program.with_role("constant"), *program.with_role("window")):
+            stored = np.frombuffer(tensor.data, np.uint8) if tensor.role == "constant" else 0
+            memories.bytes_of(space)[tensor.tile.address : tensor.tile.end] = stored
+        for tensor, array in zip(program.with_role("input"), inputs, strict=True):
+            memories.write(space, tensor.tile, array[rank, ...] if program.ranks > 1 else array)
+
+
+def _execute(instruction: Instruction, access: _Access) -> None:
+    opcode = instruction.opcode
+    with np.errstate(all="ignore"):
+        if opcode.perform:
+            opcode.perform(access, instruction)
+        elif opcode.compute:
+            results = opcode.compute(instruction, *map(access.read, instruction.inputs))
+            results = results if isinstance(results, tuple) else (results,)
+            for tile in instruction.outputs[len(results) :]:
+                access.write(tile, np.zeros(tile.shape, tile.dtype))
+            for tile, values in zip(instruction.outputs, results, strict=False):
+                access.write(tile, values)
+
+
+@dataclass(slots=True)
+class _Access:
+    execution: Execution
+    task: Task
+    touches: list[Touch] = field(default_factory=list)
+
+    @property
+    def chip(self) -> Chip:
+        return self.execution.program.chip
+
+    @property
+    def rank(self) -> int:
+        return self.task.rank
+
+    @property
+    def ranks(self) -> int:
+        return self.execution.program.ranks
+
+    def peek(self, tile: Tile) -> Array:
+        return self.execution.memories.read(self._space(tile), tile)
+
+    def read(self, tile: Tile) -> Array:
+        self.touches.append(Touch("read", self._space(tile), tile))
+        return self.peek(tile)
+
+    def observe(self, tile: Tile) -> Array:
+        self.touches.append(Touch("observe", self._space(tile), tile))
+        return self.peek(tile)
+
+    def write(self, tile: Tile, values: Array, atomic: str | None = None) -> None:
+        self._store("write", tile, values, atomic)
+
+    def signal(self, tile: Tile, values: Array, atomic: str | None = None) -> None:
+        self._store("signal", tile, values, atomic)
+
+    def _store(self, how: str, tile: Tile, values: Array, atomic: str | None) -> None:
+        values = np.asarray(values).astype(tile.dtype, copy=False)
+        if values.shape != tile.shape:
+            raise ExecutionError(
+                f"the result has the shape {list(values.shape)}, and its tile {list(tile.shape)}"
+            )
+        if atomic:
+            values = np.asarray(_ATOMICS[atomic](self.peek(tile), values))
+        self.touches.append(Touch(how, self._space(tile), tile, atomic))
+        self.execution.memories.write(self._space(tile), tile, values)
+
+    def _space(self, tile: Tile) -> Space:
+        return space_of(tile, self.task, self.execution.program)
