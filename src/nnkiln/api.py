@@ -91,15 +91,17 @@ class Model:
         shapes: Shapes | None = None,
         rounding: str = "litert",
         dialect: str | None = None,
+        chip: str | None = None,
     ) -> tuple[str, ...]:
         """Write the model, in the format that the path's extension names.
 
         .tflite and .circle hold all of it. The others hold the graph of this signature, with
         `shapes` and `rounding` as for `compile`. `dialect` is the nncase release that a .kmodel is
-        for. Returns notes on what a machine's file cannot hold.
+        for, and `chip` the one that a .tile is for. Returns notes on what a machine's file lacks.
         """
         path = Path(os.fsdecode(path))
-        exported = export(self, files.format_of(path), shapes, rounding, Options(dialect))
+        options = Options(dialect, chip=chip)
+        exported = export(self, files.format_of(path), shapes, rounding, options)
         with replacing(path) as file:
             file.writelines(exported.chunks)
         return exported.notes
@@ -240,6 +242,7 @@ def compile(
     rounding: str = "litert",
     shapes: Shapes | None = None,
     signature: str | None = None,
+    chip: str | None = None,
     strict: bool = False,
     imports: Mapping[str, Callable[..., Any]] | None = None,
     limits: Limits | None = None,
@@ -251,6 +254,7 @@ def compile(
     an upper bound; every target uses one thread. With `strict`, native code keeps subnormal
     numbers, and lets an infinity or a NaN reach only the results that depend on it.
     Bytecode runs within `limits`, and `imports` has the functions that it calls, by name.
+    `chip` is the one that the target "ascend" simulates.
     """
     _check_choice("target", target, pipeline.TARGETS)
     if threads is not None and not _is_count(threads):
@@ -259,7 +263,8 @@ def compile(
         raise OptionError(f"cpu must be None or the name of a processor, not {cpu!r}")
     if cpu is not None and target != "native":
         raise OptionError(f"cpu applies only to the target 'native', not to {target!r}")
-    machine = _machine_options(target, imports, limits)
+    _check_chip(chip, target)
+    machine = replace(_machine_options(target, imports, limits), chip=chip)
     cpu = cpu or os.environ.get("NNKILN_CPU") or None
     model = model if isinstance(model, Model) else load(model)
     model = model if signature is None else model.for_signature(signature)
@@ -290,6 +295,7 @@ def export(
     """The bytes that `Model.save` writes."""
     settings = _settings(model, rounding, shapes)
     files.check_dialect(options.dialect, format)
+    _check_chip(options.chip, TARGET_OF.get(format))
     with _naming(model.name):
         if format in TARGET_OF:
             settings = replace(settings, target=TARGET_OF[format], machine=options)
@@ -305,6 +311,11 @@ def _whole(model: Model) -> Graph:
     if model.code:
         model.code.require_graph()
     return model.graph
+
+
+def _check_chip(chip: str | None, target: str | None) -> None:
+    if chip is not None and target != "ascend":
+        raise OptionError("chip applies only to the target 'ascend' and to .tile files")
 
 
 def _machine_options(

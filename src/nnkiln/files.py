@@ -80,6 +80,7 @@ def machine_file(graph: Graph, code: Code | None, settings: pipeline.Settings) -
             code.require_graph()
         return _compiled(graph, settings)
     if not code.machine.rewrite:
+        code.machine.read(code.data, settings.machine)  # It refuses options that do not fit.
         return Exported([code.data])
     try:
         written = code.machine.rewrite(code.data, Options(code.dialect), settings.machine)

@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--source-dialect", help="the release that wrote the source (default: detected)"
     )
+    options.add_chip_option(parser.add_argument_group("for .tile"))
     options.add_json_option(parser)
 
 
@@ -61,7 +62,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.rounding not in layers.ROUNDINGS:
         raise OptionError(f"--rounding must be one of {', '.join(layers.ROUNDINGS)}")
     with replacing(args.destination) as file:
-        exported = _converted(source, format_name, inputs, Options(dialect), args)
+        exported = _converted(source, format_name, inputs, Options(dialect, chip=args.chip), args)
         data = b"".join(exported.chunks)
         result = replace(api.load(data, dialect), name=args.destination.name)
         if args.no_check:

@@ -130,9 +130,8 @@ class Debugger:
         value = self._value(name)
         say(f"{name} = {_preview(value)}")
         if isinstance(value, np.ndarray) and value.size > _MOST_PREVIEWED:
-            for line in np.array2string(value, threshold=value.size, floatmode="unique").split(
-                "\n"
-            ):
+            whole = np.array2string(value, threshold=value.size, floatmode="unique")
+            for line in whole.split("\n"):
                 say(line)
 
     def save_value(self, name: str, file: str) -> None:

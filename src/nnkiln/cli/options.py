@@ -58,6 +58,10 @@ def add_dialect_option(group: argparse._ActionsContainer) -> None:
     )
 
 
+def add_chip_option(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--chip", help="for Ascend: 910b (default), 950 or kirin9030")
+
+
 def add_bytecode_options(parser: argparse.ArgumentParser) -> None:
     group, usual = parser.add_argument_group("running bytecode"), Limits()
     group.add_argument(
@@ -91,6 +95,7 @@ def add_compile_options(parser: argparse.ArgumentParser, threads: int | None = N
         help=f"one of {', '.join(TARGETS)} (default: native, or the machine whose code the file "
         "holds if that is no graph, or limits or imports are given)",
     )
+    add_chip_option(group)
     group.add_argument(
         "--strict", action="store_true", help="keep subnormal floats and exact NaN rules natively"
     )
@@ -124,6 +129,7 @@ def compile_with(args: argparse.Namespace, model: Model, shapes: Mapping[str, Sh
         cpu=args.cpu,
         rounding=args.rounding,
         shapes=shapes,
+        chip=args.chip,
         strict=args.strict,
         imports=dict(args.imports),
         limits=limits_of(args),

@@ -26,6 +26,7 @@ class Options:
     imports: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # of arrays, by name
     limits: Limits = Limits()
     entry: str | None = None  # the signature to run; None for the main function
+    chip: str | None = None  # of the Ascend target
 
 
 @dataclass(frozen=True, slots=True)

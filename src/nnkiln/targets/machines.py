@@ -6,15 +6,22 @@ import importlib
 
 from nnkiln.targets.machine import Machine
 
-# By the name of the format, which is its extension too: the target, and how the files begin.
-_FORMATS = {
-    "kmodel": ("stackvm", rb"LDMK"),
-    "emod": ("v0", rb"....EMOD"),
-}
-TARGET_OF = {format: target for format, (target, _) in _FORMATS.items()}
-BEGINNINGS = {format: beginning for format, (_, beginning) in _FORMATS.items()}
+# Text in UTF-8 or UTF-16 that has .chip after any comments, or only comments as far as is looked.
+_TILE_TEXT = (
+    rb"(?i)[\xef\xbb\xbf\xff\xfe]{0,3}(?:[\s\0]|;[^\r\n]*+)*+"
+    rb"(?:\.\0?c\0?h\0?i\0?p|(?<=[^\0]{512}))"
+)
+# The target, the module with its MACHINE, its format and extension, and how its files begin.
+_MACHINES = (
+    ("stackvm", "stackvm", "kmodel", rb"LDMK"),
+    ("v0", "v0", "emod", rb"....EMOD"),
+    ("ascend", "ascend.machine", "tile", _TILE_TEXT),
+)
+TARGET_OF = {format: target for target, _, format, _ in _MACHINES}
+BEGINNINGS = {format: beginning for _, _, format, beginning in _MACHINES}
+_MODULES = {target: module for target, module, _, _ in _MACHINES}
 
 
 def machine_for(target: str) -> Machine:
-    machine: Machine = importlib.import_module(f"nnkiln.targets.{target}").MACHINE
+    machine: Machine = importlib.import_module(f"nnkiln.targets.{_MODULES[target]}").MACHINE
     return machine
