@@ -410,11 +410,20 @@ def _detection():
         case(
             f"tflite_detection_postprocess {regular}",
             *(codes, scores, anchors, *results),
-            box_shape_src=codes, score_shape_src=scores, anchor_shape_src=anchors,
-            max_detections=4, max_classes_per_detection=1, detections_per_class=2,
-            use_regular_non_max_suppression=regular, num_classes=3,
-            nms_score_threshold=0.25, nms_iou_threshold=0.3,
-            y_scale=10.0, x_scale=8.0, h_scale=5.0, w_scale=4.0,
+            box_shape_src=codes,
+            score_shape_src=scores,
+            anchor_shape_src=anchors,
+            max_detections=4,
+            max_classes_per_detection=1,
+            detections_per_class=2,
+            use_regular_non_max_suppression=regular,
+            num_classes=3,
+            nms_score_threshold=0.25,
+            nms_iou_threshold=0.3,
+            y_scale=10.0,
+            x_scale=8.0,
+            h_scale=5.0,
+            w_scale=4.0,
         )
 
 

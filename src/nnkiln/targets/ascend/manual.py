@@ -14,7 +14,8 @@ _INTRODUCTION = """\
 `make docs` writes this page from the table in `targets/ascend/opcodes/`.
 [Ascend tile programs](../ascend.md) describes the text form and the commands.
 
-Of the {total} opcodes, {executable} are executable, {lowered} are lowered to those, and {marker} are markers.
+There are {total}: {executable} executable, {lowered} lowered to those, and {marker} markers.
+
 Operands are listed by their memories, as outputs ← inputs. One with `?` may be left out, and `...`
 repeats. An instruction on `S>V` waits on the first pipe, and the second signals that it is done.
 
