@@ -11,6 +11,11 @@ KIB = 1024
 BLOCK = 32  # bytes: what on-chip addresses and rows are aligned to
 FRACTAL_ROWS = 16
 EVENT_IDS = 8
+LIBRARY_EVENT_IDS = (0, 7)  # what the library's routines use between their own steps
+SEMAPHORES = 16  # between a cube core and one of its vector cores
+_FRACTAL = FRACTAL_ROWS * BLOCK
+# Of addresses, where that is not BLOCK.
+ALIGNMENTS = {"L0A": _FRACTAL, "L0B": _FRACTAL, "L0C": 2 * _FRACTAL, "BT": 2 * BLOCK}
 
 PIPES = {
     "aic": ("S", "M", "MTE1", "MTE2", "MTE3", "FIX"),

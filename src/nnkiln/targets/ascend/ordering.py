@@ -11,11 +11,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nnkiln.targets.ascend.chips import PIPES, Chip
+from nnkiln.targets.ascend.chips import PIPES, SEMAPHORES, Chip
 from nnkiln.targets.ascend.program import Core, Instruction, Program, Task
-
-# On a chip with one-to-one signals, the cube core addresses its second vector core from here on.
-_IDS_PER_VECTOR_CORE = 16
 
 
 class Step(NamedTuple):
@@ -113,6 +110,6 @@ def _flags_of(instruction: Instruction, task: Task, chip: Chip) -> Iterator[Hash
         yield task.rank, task.core.number, towards_cube, attrs["event"]
         return
     per_cluster = chip.cores["aiv"] // chip.cores["aic"]
-    chosen, event = divmod(attrs["event"], _IDS_PER_VECTOR_CORE)
+    chosen, event = divmod(attrs["event"], SEMAPHORES)
     for member in (chosen,) if chip.signals_one_core else range(per_cluster):
         yield task.rank, task.core.number * per_cluster + member, towards_cube, event

@@ -9,14 +9,11 @@ from typing import Any
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.types import DType
 from nnkiln.passes.arena import Lifetime, plan_arena
-from nnkiln.targets.ascend.chips import BLOCK, FRACTAL_ROWS, Chip
+from nnkiln.targets.ascend.chips import ALIGNMENTS, BLOCK, Chip
 from nnkiln.targets.ascend.compiler.synchronization import synchronize
 from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile, rounded_up
-
-_FRACTAL = FRACTAL_ROWS * BLOCK
-ALIGNMENTS = {"L0A": _FRACTAL, "L0B": _FRACTAL, "L0C": 2 * _FRACTAL, "BT": 2 * BLOCK}
 
 
 class Overflow(UnsupportedError):  # noqa: N818 - the usual word
