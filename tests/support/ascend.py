@@ -22,10 +22,15 @@ def execute(name, outputs, *inputs, chip="910b", core=None, **attrs):
     """The values of the outputs, after one instruction that has been through the text form.
 
     An operand is a `tile`, an array in UB, or a (tile, array) pair. An array is its first content.
+    A number stands for that output, which is then updated in place.
     """
     outputs = outputs if isinstance(outputs, list) else [outputs]
     free, tiles, contents = {}, [], []
     for operand in (*outputs, *inputs):
+        if isinstance(operand, int):
+            tiles.append(tiles[operand])
+            contents.append(None)
+            continue
         if isinstance(operand, np.ndarray):
             operand = tile(operand.dtype, operand.shape), operand
         placed, values = (operand, None) if isinstance(operand, Tile) else operand

@@ -1,7 +1,7 @@
 """All the opcodes. Importing a family enters its rows in the table."""
 
 # ruff: noqa: F401
-from nnkiln.targets.ascend.opcodes import synchronization
+from nnkiln.targets.ascend.opcodes import gather, scatter, synchronization
 from nnkiln.targets.ascend.opcodes.table import OPCODES, instruction
 
 __all__ = ["OPCODES", "instruction"]
