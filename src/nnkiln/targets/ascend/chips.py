@@ -78,9 +78,10 @@ CHIPS = {
             1650,
             _capacities(
                 128, (4, 2), UB=248, L1=512, L0A=64, L0B=64, L0C=256, BT=4, L0AMX=4, L0BMX=4
-            ),
+            )
+            | {"VECTOR_REG": 8 * KIB},  # not published: 32 registers is our figure
             128 << 20,
-            _paths("L0C>UB UB>L1 L1>UB L1>L0AMX L1>L0BMX"),
+            _paths("L0C>UB UB>L1 L1>UB L1>L0AMX L1>L0BMX UB>VECTOR_REG VECTOR_REG>UB"),
             "nz",
             (16, 16),
             _CUBE_TYPES | _SMALL_FLOATS,

@@ -18,7 +18,7 @@ from typing import Any
 from nnkiln.errors import FormatError
 from nnkiln.ir.types import Quantization, Shape
 from nnkiln.targets.ascend.chips import CHIPS, Chip
-from nnkiln.targets.ascend.opcodes import instruction
+from nnkiln.targets.ascend.opcodes import OPCODES, instruction
 from nnkiln.targets.ascend.program import Core, Instruction, Program, Task, Tensor
 from nnkiln.targets.ascend.tiles import DTYPE_NAMES, DTYPES, LAYOUTS, Tile
 from nnkiln.targets.bytecode.text import blocks, list_data, parse_data
@@ -27,6 +27,7 @@ from nnkiln.targets.tokens import Line, lines_of, quoted, with_comment
 _ROLES = ("input", "output", "constant", "window", "workspace")
 _MEMORIES = {memory.lower(): memory for chip in CHIPS.values() for memory in chip.capacities}
 _MEMORIES["vector_reg"] = "VECTOR_REG"
+_OPCODE_NAMES = {name.upper(): name for name in OPCODES}
 _WORD = re.compile(r"[A-Za-z_][\w.]*", re.ASCII)
 
 
@@ -139,7 +140,8 @@ def _parse_tensor(role: str, line: Line) -> Tensor:
 
 def _parse_instruction(line: Line) -> Instruction:
     with line.reading():
-        name, outputs = line.take().upper(), _parse_tiles(line)
+        written, outputs = line.take().upper(), _parse_tiles(line)
+        name = _OPCODE_NAMES.get(written, written)
         inputs = _parse_tiles(line) if line.skip("<-") else []
         attrs = {}
         while line:

@@ -158,6 +158,11 @@ def _fractal_z(room: Shape, c0: int) -> tuple[Axis, ...]:
     return Axis(c0), Axis(block, c0, 1), *map(Axis, (*layer, row, column))
 
 
+def _mx_scales(pairs: int) -> tuple[Axis, ...]:
+    """For [rows, pairs, 2]: one block holds a pair of scales for each of 16 rows."""
+    return Axis(pairs * BLOCK, FRACTAL_ROWS, 2), Axis(BLOCK), Axis(1)
+
+
 # The rank of each blocked layout, and its axes for a shape and a C0. Shapes are always the logical
 # ones: [rows, columns], [N, C, (D,) H, W] for features and [O, I, (D,) H, W] for weights.
 LAYOUTS: dict[str, tuple[int, Callable[[Shape, int], tuple[Axis, ...]]]] = {
@@ -169,6 +174,8 @@ LAYOUTS: dict[str, tuple[int, Callable[[Shape, int], tuple[Axis, ...]]]] = {
     "ndc1hwc0": (5, _ndc1hwc0),
     "fractal_z": (4, _fractal_z),
     "fractal_z_3d": (5, _fractal_z),
+    "scale_a": (3, lambda room, _: _mx_scales(room[1])),  # [M, K / 64, 2]
+    "scale_b": (3, lambda room, _: tuple(_mx_scales(room[0])[i] for i in (1, 0, 2))),
 }
 
 
