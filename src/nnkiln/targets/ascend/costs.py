@@ -8,12 +8,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from nnkiln.ir.types import DType
 from nnkiln.targets.ascend.chips import BLOCK, Chip
-from nnkiln.targets.ascend.opcodes.table import Cost
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile, bits, per_block, rounded_up
+
+if TYPE_CHECKING:
+    from nnkiln.targets.ascend.opcodes.table import Cost
 
 REPEAT = 256  # the bytes that the vector unit takes at once
 _CUBE_START = 6
