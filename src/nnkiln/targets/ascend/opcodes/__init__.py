@@ -2,13 +2,19 @@
 
 # ruff: noqa: F401
 from nnkiln.targets.ascend.opcodes import (
+    arithmetic,
+    casts,
     copies,
     fixpipe,
     gather,
+    generation,
     layout,
     products,
+    reductions,
     scatter,
+    selection,
     synchronization,
+    unary,
 )
 from nnkiln.targets.ascend.opcodes.table import OPCODES, instruction
 
