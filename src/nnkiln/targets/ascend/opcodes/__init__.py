@@ -13,6 +13,7 @@ from nnkiln.targets.ascend.opcodes import (
     reductions,
     scatter,
     selection,
+    sorting,
     synchronization,
     unary,
 )
