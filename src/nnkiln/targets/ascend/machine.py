@@ -74,9 +74,10 @@ def _read(data: bytes, options: Options) -> Contents:
 
 
 def _write(core: Graph, interface: Graph, options: Options) -> Written:
-    from nnkiln.targets.ascend.compiler import compile_program
+    from nnkiln.targets.ascend.compiler import compile_program, notes_on
 
-    return Written(to_bytes(compile_program(core, interface, chip_named(options.chip))))
+    chip = chip_named(options.chip)
+    return Written(to_bytes(compile_program(core, interface, chip)), notes_on(core, chip))
 
 
 def _program(data: bytes, options: Options) -> Callable[[Sequence[Array]], Sequence[Array]]:

@@ -10,6 +10,8 @@ from nnkiln.passes.rewriting import rewrite
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.compiler import movement, views  # noqa: F401 - they enter their steps
 from nnkiln.targets.ascend.compiler.context import RULES, STEPS, Context
+from nnkiln.targets.ascend.compiler.cube import legalization as cube
+from nnkiln.targets.ascend.compiler.cube import steps as cube_steps  # noqa: F401
 from nnkiln.targets.ascend.program import Program
 from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile
 
@@ -47,12 +49,24 @@ def compile_program(core: Graph, interface: Graph, chip: Chip) -> Program:
     return context.plan.program()
 
 
+def notes_on(core: Graph, chip: Chip) -> tuple[str, ...]:
+    """What the user should know about the program that the graph becomes."""
+    if not cube.loses_precision(core, chip):
+        return ()
+    return (
+        f"the cube of the {chip.name} has no float32, so the factors of convolutions and products "
+        "are scaled and rounded to float16; their sums are float32",
+    )
+
+
 def _legalized(graph: Graph, chip: Chip) -> Graph:
+    families = (*_FAMILIES, cube.rules_for(chip))
+
     def first_rule(b: Builder, node: Node) -> Value | tuple[Value, ...] | None:
-        results = (rules(b, node) for rules in _FAMILIES)
+        results = (rules(b, node) for rules in families)
         return next((result for result in results if result is not None), None)
 
-    return rewrite(graph, first_rule)
+    return cube.with_relus_absorbed(rewrite(graph, first_rule))
 
 
 def _take_step(context: Context, node: Node) -> None:
