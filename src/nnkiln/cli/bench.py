@@ -37,6 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="how long to time each engine on each model (default: 1)",
     )
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="for Ascend: write the timeline, for Perfetto"
+    )
     options.add_json_option(parser)
     options.add_compile_options(parser, threads=1)
 
@@ -52,6 +55,8 @@ def execute(args: argparse.Namespace) -> int:
     """A model that cannot be run is reported, and does not stop the others."""
     if args.compare and args.signature is not None:
         raise OptionError("--compare times the main subgraph, so it does not go with --signature")
+    if args.trace and len(args.models) > 1:
+        raise OptionError("--trace takes one model")
     reports: list[Report] = []
     for path in args.models:
         try:
@@ -73,6 +78,12 @@ def _report(path: Path, args: argparse.Namespace) -> Report:
     tensors = options.shaped_inputs(model, args.shape)
     inputs = seeded_inputs(tensors)
     shapes = options.new_shapes(model, [tensor.shape for tensor in tensors])
+    if options.target_for(model, args) == "ascend":
+        from nnkiln.cli.bench_ascend import estimated
+
+        return {"model": str(path)} | estimated(model, shapes, inputs, args)
+    if args.trace:
+        raise OptionError("--trace applies only to the target 'ascend'")
 
     def prepare() -> Call:
         loaded = options.load_model(path, args)
@@ -118,6 +129,11 @@ def _start(prepare: Callable[[], Call]) -> tuple[Call, float]:
 
 
 def _print_report(report: Report) -> None:
+    if report["target"] == "ascend":
+        from nnkiln.cli.bench_ascend import print_estimate
+
+        print_estimate(report)
+        return
     threads = counted(report["threads"], "thread")
     say(f"{report['model']}: {report['target']} target, at most {threads}")
     headings = ["engine", "median", "middle half", "calls", "compile", "time vs nnkiln"]

@@ -52,9 +52,11 @@ def _paths(load: float, store: float, l0a: float, l0b: float) -> dict[tuple[str,
 
 
 _LATENCIES = {"V": 28, "MTE2": 50, "MTE3": 50, "FIX": 50}
-_910B = Rates(_paths(110, 64, 256, 128), 24 * 32, 24 * 110, _LATENCIES, 0)
+# These two are fitted to four published GEMM times, by `conformance/ascend_timing.py --fit`.
+_LOAD_RATE, _LAUNCH = 82.3, 17_500
+_910B = Rates(_paths(_LOAD_RATE, 64, 256, 128), 24 * 32, 24 * 110, _LATENCIES, _LAUNCH)
 RATES = {
-    "910b": _910B,
+    "910b": replace(_910B, is_calibrated=True),
     "950": replace(_910B, paths=_paths(100, 40, 256, 256), memory_rate=28 * 31, l2_rate=28 * 100),
     # No rate of this chip is published. It gets those of one core of a 910b without L2.
     "kirin9030": replace(_910B, paths=_paths(32, 32, 256, 128), memory_rate=32, l2_rate=math.inf),
