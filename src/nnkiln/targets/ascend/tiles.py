@@ -78,12 +78,15 @@ class Tile:
 
     def part(self, start: Sequence[int], shape: Sequence[int]) -> Tile:
         """A box of it. Along a blocked axis, the box must start where a block does."""
-        axes = self.axes
-        assert not any(i % axis.block for i, axis in zip(start, axes, strict=True)), (self, start)
-        offset = sum(i // axis.block * axis.outer for i, axis in zip(start, axes, strict=True))
+        offset = 0
+        for index, axis in zip(start, self.axes, strict=True):
+            assert not index % axis.block, (self, start)
+            offset += index // axis.block * axis.outer
         room = None if self.strides is not None else self.room or self.shape
         address = self.address + offset * bits(self.dtype) // 8
-        return replace(self, address=address, shape=tuple(shape), room=room)
+        # `replace` would take three times as long, and the compiler calls this for every operand.
+        geometry = tuple(shape), self.layout, self.strides, room
+        return Tile(self.memory, address, self.dtype, *geometry, self.buffer, self.rank, self.core)
 
     def viewed(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tile:
         """The same memory under other strides, from `offset` elements on."""

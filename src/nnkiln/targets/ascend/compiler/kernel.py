@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.types import DType
@@ -14,6 +14,8 @@ from nnkiln.targets.ascend.compiler.synchronization import synchronize
 from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile, rounded_up
+
+Finished: TypeAlias = dict[Hashable, tuple[Instruction, ...]]
 
 
 class Overflow(UnsupportedError):  # noqa: N818 - the usual word
@@ -71,7 +73,21 @@ class Kernel:
         self._instructions.append(it)
         return it.output
 
-    def finish(self) -> tuple[Instruction, ...]:
+    def finish(self, earlier: Finished | None = None) -> tuple[Instruction, ...]:
+        """Kernels that differ only in GM and in attributes share their addresses and their flags.
+
+        `earlier` is where those of a stage keep them for each other.
+        """
+        earlier = {} if earlier is None else earlier
+        sizes = tuple((buffer.nbytes, buffer.copies) for buffer in self._buffers.values())
+        key = self.core, sizes, tuple(map(_on_chip, self._instructions))
+        if (model := earlier.get(key)) is None:
+            model = earlier[key] = self._placed_and_synchronized()
+            return model
+        own = iter(self._instructions)
+        return tuple(it if it.opcode.sync else _placed_like(it, next(own)) for it in model)
+
+    def _placed_and_synchronized(self) -> tuple[Instruction, ...]:
         places: dict[_Buffer, tuple[str, int]] = {}
         for memory in dict.fromkeys(buffer.memory for buffer in self._buffers.values()):
             places |= self._place(memory)
@@ -83,8 +99,8 @@ class Kernel:
             return replace(tile, address=tile.address + address, buffer=name)
 
         instructions = [
-            replace(
-                it, outputs=tuple(map(placed, it.outputs)), inputs=tuple(map(placed, it.inputs))
+            Instruction(
+                it.opcode, (*map(placed, it.outputs),), (*map(placed, it.inputs),), it.attrs
             )
             for it in self._instructions
         ]
@@ -106,6 +122,19 @@ class Kernel:
             for (name, turns), address in zip(slots.items(), addresses, strict=True)
             for buffer in turns
         }
+
+
+def _on_chip(it: Instruction) -> Hashable:
+    tiles = [None if tile.memory == "GM" else tile for tile in it.outputs + it.inputs]
+    return it.opcode, len(it.outputs), *tiles
+
+
+def _placed_like(model: Instruction, it: Instruction) -> Instruction:
+    def placed(own: tuple[Tile, ...], others: tuple[Tile, ...]) -> tuple[Tile, ...]:
+        return tuple([a if a.memory == "GM" else b for a, b in zip(own, others, strict=True)])
+
+    outputs, inputs = placed(it.outputs, model.outputs), placed(it.inputs, model.inputs)
+    return Instruction(it.opcode, outputs, inputs, it.attrs)
 
 
 def _slots(buffers: Sequence[_Buffer]) -> dict[str, list[_Buffer]]:

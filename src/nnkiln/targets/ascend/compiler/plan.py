@@ -9,7 +9,7 @@ import numpy as np
 
 from nnkiln.ir.types import Array, DType, Quantization
 from nnkiln.targets.ascend.chips import Chip
-from nnkiln.targets.ascend.compiler.kernel import Kernel
+from nnkiln.targets.ascend.compiler.kernel import Finished, Kernel
 from nnkiln.targets.ascend.memory import Memories, Space
 from nnkiln.targets.ascend.program import Core, Program, Task, Tensor
 from nnkiln.targets.ascend.tiles import Tile, rounded_up
@@ -63,7 +63,8 @@ class Plan:
 
         If one overflows, none is added.
         """
-        finished = [(kernel.core, kernel.finish()) for kernel in kernels]
+        earlier: Finished = {}
+        finished = [(kernel.core, kernel.finish(earlier)) for kernel in kernels]
         writes = []
         for number, (core, code) in enumerate(each for each in finished if each[1]):
             task_name = f"{name}{self._stages}.{number}"
