@@ -12,6 +12,8 @@ from nnkiln.targets.ascend.compiler import movement, views  # noqa: F401 - they 
 from nnkiln.targets.ascend.compiler.context import RULES, STEPS, Context
 from nnkiln.targets.ascend.compiler.cube import legalization as cube
 from nnkiln.targets.ascend.compiler.cube import steps as cube_steps  # noqa: F401
+from nnkiln.targets.ascend.compiler.vector import steps as vector_steps  # noqa: F401
+from nnkiln.targets.ascend.compiler.vector.chains import gather_chains
 from nnkiln.targets.ascend.program import Program
 from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile
 
@@ -66,7 +68,7 @@ def _legalized(graph: Graph, chip: Chip) -> Graph:
         results = (rules(b, node) for rules in families)
         return next((result for result in results if result is not None), None)
 
-    return cube.with_relus_absorbed(rewrite(graph, first_rule))
+    return gather_chains(cube.with_relus_absorbed(rewrite(graph, first_rule)))
 
 
 def _take_step(context: Context, node: Node) -> None:

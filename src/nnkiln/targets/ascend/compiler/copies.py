@@ -20,7 +20,7 @@ def copy(plan: Plan, source: Tile, target: Tile, comment: str = "") -> None:
     if not target.size:
         return
     source, target = views.merged(views.broadcast(source, target.shape), target)
-    boxes = list(views.boxes(target.shape, _box(plan.chip, target)))
+    boxes = list(views.boxes(target.shape, box_for(plan.chip, target)))
     kernels = [Kernel(plan.chip, "aiv") for _ in boxes[: plan.chip.cores["aiv"]]]
     for number, (corner, shape) in enumerate(boxes):
         kernel = kernels[number * len(kernels) // len(boxes)]
@@ -30,7 +30,7 @@ def copy(plan: Plan, source: Tile, target: Tile, comment: str = "") -> None:
     plan.stage("copy", kernels, comment)
 
 
-def _box(chip: Chip, tile: Tile) -> Shape:
+def box_for(chip: Chip, tile: Tile) -> Shape:
     """A core's share, or as much as half of UB holds."""
     *outer, columns = tile.shape
     row = rounded_up(columns, per_block(tile.dtype))

@@ -1,0 +1,1 @@
+"""All that runs on the vector cores. `chains` gathers the work, and `steps` emits it."""
