@@ -11,19 +11,21 @@ from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes.indexing import (
     INDEX_TYPES,
-    axis_of,
     checked,
     expect,
-    expect_choice,
-    expect_count,
     expect_like,
     merged,
+    need_count,
+    overwrite_scratch,
     read_slices,
-    replaced,
-    require,
     sliced,
 )
+from nnkiln.targets.ascend.opcodes.requirements import need
 from nnkiln.targets.ascend.opcodes.table import REQUIRED, Access, Opcode, enter
+from nnkiln.targets.ascend.opcodes.vector_rules import (
+    checked_axis,
+    resized,
+)
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile
 
@@ -36,15 +38,15 @@ def _verify_gather(_: Chip, it: Instruction) -> None:
     table, indices = it.inputs
     expect(table, "the table")
     expect(indices, "the indices", INDEX_TYPES)
-    axis = axis_of(it, table)
-    is_listed = it.output.shape == replaced(table.shape, axis, indices.size)
+    axis = checked_axis(it)
+    is_listed = it.output.shape == resized(table.shape, axis, indices.size)
     sizes = (indices.size,) if is_listed else indices.shape
-    expect_like(it.output, "the result", table, replaced(table.shape, axis, *sizes))
+    expect_like(it.output, "the result", table, resized(table.shape, axis, *sizes))
 
 
 def _gather(access: Access, it: Instruction) -> None:
     table, indices = it.inputs
-    taken = read_slices(access, table, axis_of(it, table), access.read(indices))
+    taken = read_slices(access, table, checked_axis(it), access.read(indices))
     access.write(it.output, taken.reshape(it.output.shape))
 
 
@@ -52,9 +54,9 @@ def verify_element_indices(it: Instruction) -> None:
     table, indices = it.inputs[:2]
     expect(table, "the table")
     expect(indices, "the indices", INDEX_TYPES)
-    axis = axis_of(it, table)
-    others = zip(replaced(indices.shape, axis), replaced(table.shape, axis), strict=False)
-    require(
+    axis = checked_axis(it)
+    others = zip(resized(indices.shape, axis), resized(table.shape, axis), strict=False)
+    need(
         len(indices.shape) == len(table.shape) and all(a <= b for a, b in others),
         f"indices of the shape {list(indices.shape)} must have the rank of the table's "
         f"{list(table.shape)}, and be no larger off axis {axis}",
@@ -64,7 +66,7 @@ def verify_element_indices(it: Instruction) -> None:
 def element_coordinates(it: Instruction, indices: Array) -> tuple[Array, ...]:
     """Each index's own, but that along the axis it is the index."""
     table = it.inputs[0]
-    axis, own = axis_of(it, table), np.indices(indices.shape, sparse=True)
+    axis, own = checked_axis(it), np.indices(indices.shape, sparse=True)
     return (*own[:axis], checked(indices, table.shape[axis]), *own[axis + 1 :])
 
 
@@ -81,18 +83,13 @@ def _gather_element(access: Access, it: Instruction) -> None:
     access.write(it.output, values)
 
 
-def overwrite_scratch(access: Access, it: Instruction, results: int = 1) -> None:
-    for tile in it.outputs[results:]:
-        access.write(tile, np.zeros(tile.shape, tile.dtype))
-
-
 def _verify_gather_mask(_: Chip, it: Instruction) -> None:
     (source,) = it.inputs
     expect(source, "the source")
-    expect_choice(it, "pattern", tuple(_PATTERNS))
-    require(source.dtype.itemsize in (2, 4), "the source's elements must have 16 or 32 bits")
+    need_count(it, "pattern", 1, len(_PATTERNS))
+    need(source.dtype.itemsize in (2, 4), "the source's elements must have 16 or 32 bits")
     _first, step = _PATTERNS[it.attrs["pattern"]]
-    require(source.shape and source.shape[-1] % step == 0, f"rows must be a multiple of {step}")
+    need(source.shape and source.shape[-1] % step == 0, f"rows must be a multiple of {step}")
     expect_like(it.output, "the result", source, (*source.shape[:-1], source.shape[-1] // step))
 
 
@@ -105,17 +102,17 @@ def _verify_paged(_: Chip, it: Instruction) -> None:
     cache, tokens, *pages = it.inputs
     expect(cache, "the cache")
     expect(tokens, "the tokens", INDEX_TYPES)
-    expect_count(it, "block_size")
+    need_count(it, "block_size")
     for table in pages:
         expect(table, "the block table", INDEX_TYPES)
-        require(table.shape and math.prod(table.shape[:-1]) == 1, "the block table is one row")
-    require(len(cache.shape) == len(it.output.shape) == 2, "the cache and the result have 2 axes")
+        need(table.shape and math.prod(table.shape[:-1]) == 1, "the block table is one row")
+    need(len(cache.shape) == len(it.output.shape) == 2, "the cache and the result have 2 axes")
     (rows, columns), width = it.output.shape, cache.shape[1]
-    require(it.output.dtype == cache.dtype, "the result must have the cache's type")
-    require(rows == tokens.size, f"{tokens.size} tokens cannot fill {rows} rows")
-    require(columns <= width, f"the result has {columns} columns, and the cache only {width}")
+    need(it.output.dtype == cache.dtype, "the result must have the cache's type")
+    need(rows == tokens.size, f"{tokens.size} tokens cannot fill {rows} rows")
+    need(columns <= width, f"the result has {columns} columns, and the cache only {width}")
     if "start_column" in it.attrs:
-        expect_count(it, "start_column", 0, width - columns)
+        need_count(it, "start_column", 0, width - columns)
 
 
 def _gather_paged(access: Access, it: Instruction) -> None:

@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from nnkiln.errors import ExecutionError, FormatError
+from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array, Shape
+from nnkiln.targets.ascend.opcodes.requirements import need
 from nnkiln.targets.ascend.opcodes.table import Access
+from nnkiln.targets.ascend.opcodes.vector_rules import (
+    need_integer,
+    resized,
+)
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile, bits
 
 INDEX_TYPES = ("i32", "u32", "i64")
-
-
-def require(condition: object, message: str) -> None:
-    if not condition:
-        raise FormatError(message)
 
 
 def expect(
@@ -25,10 +25,10 @@ def expect(
 ) -> None:
     """An operand that can be addressed by element, of one of those types and of that shape."""
     name = DTYPE_NAMES[tile.dtype]
-    require(bits(tile.dtype) >= 8, f"{what} cannot be {name}, whose elements have no address")
-    require(tile.layout == "nd", f"{what} must be row-major, not {tile.layout}")
-    require(not types or name in types, f"{what} must be {' or '.join(types or ())}, not {name}")
-    require(
+    need(bits(tile.dtype) >= 8, f"{what} cannot be {name}, whose elements have no address")
+    need(tile.layout == "nd", f"{what} must be row-major, not {tile.layout}")
+    need(not types or name in types, f"{what} must be {' or '.join(types or ())}, not {name}")
+    need(
         shape is None or tile.shape == tuple(shape),
         f"{what} must have the shape {list(shape or ())}, not {list(tile.shape)}",
     )
@@ -39,25 +39,15 @@ def expect_like(tile: Tile, what: str, model: Tile, shape: Sequence[int] | None 
     expect(tile, what, (DTYPE_NAMES[model.dtype],), model.shape if shape is None else shape)
 
 
-def expect_choice(it: Instruction, key: str, choices: Sequence[object]) -> None:
-    listed = ", ".join(map(str, choices))
-    require(it.attrs[key] in choices, f"{key} must be one of {listed}, not {it.attrs[key]!r}")
+def need_in_place(it: Instruction, target: Tile) -> None:
+    expect(target, "the target")
+    expect_like(it.output, "the result", target)
+    places = {(tile.address, strides_of(tile), tile.rank) for tile in (target, it.output)}
+    need(len(places) == 1, "the target is updated in place, so it must be the output too")
 
 
-def expect_count(it: Instruction, key: str, low: int = 1, high: int = 2**31 - 1) -> None:
-    value = it.attrs[key]
-    require(
-        type(value) is int and low <= value <= high,
-        f"{key} must be a whole number from {low} to {high}, not {value!r}",
-    )
-
-
-def axis_of(it: Instruction, tile: Tile) -> int:
-    """A negative one counts from the last."""
-    rank = len(tile.shape)
-    require(rank, "a tile without axes cannot be indexed")
-    expect_count(it, "axis", -rank, rank - 1)
-    return int(it.attrs["axis"]) % rank
+def need_count(it: Instruction, key: str, low: int = 1, high: int = 2**31 - 1) -> None:
+    need_integer(it.attrs[key], key, low, high)
 
 
 def checked(indices: Array, size: int, what: str = "index") -> Array:
@@ -67,17 +57,13 @@ def checked(indices: Array, size: int, what: str = "index") -> Array:
     return wide
 
 
-def replaced(shape: Shape, axis: int, *sizes: int) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
-
-
 def strides_of(tile: Tile) -> Shape:
     return tuple(axis.outer for axis in tile.axes)
 
 
 def sliced(tile: Tile, axis: int, start: int, count: int = 1) -> Tile:
     strides = strides_of(tile)
-    return tile.viewed(replaced(tile.shape, axis, count), strides, start * strides[axis])
+    return tile.viewed(resized(tile.shape, axis, count), strides, start * strides[axis])
 
 
 def at(tile: Tile, *indices: int) -> Tile:
@@ -101,7 +87,7 @@ def merged(tile: Tile, coordinates: Sequence[Array]) -> tuple[Tile, Array]:
 def read_slices(access: Access, tile: Tile, axis: int, indices: Array) -> Array:
     """As `np.take`."""
     distinct, places = np.unique(checked(indices, tile.shape[axis]), return_inverse=True)
-    parts = [np.empty(replaced(tile.shape, axis, 0), tile.dtype)]
+    parts = [np.empty(resized(tile.shape, axis, 0), tile.dtype)]
     parts += (access.read(part) for _, part in _runs(tile, axis, distinct))
     return np.asarray(np.take(np.concatenate(parts, axis), places.reshape(indices.shape), axis))
 
@@ -114,6 +100,12 @@ def write_slices(
         access.write(part, values[(*[slice(None)] * axis, chosen)], atomic)
 
 
+def overwrite_scratch(access: Access, it: Instruction, results: int = 1) -> None:
+    """Zeros go to the outputs after the first `results`."""
+    for tile in it.outputs[results:]:
+        access.write(tile, np.zeros(tile.shape, tile.dtype))
+
+
 def _runs(tile: Tile, axis: int, indices: Array) -> Iterator[tuple[slice, Tile]]:
     """Indices that rise in equal steps are one access."""
     numbers, strides, start = indices.tolist(), strides_of(tile), 0
@@ -122,7 +114,7 @@ def _runs(tile: Tile, axis: int, indices: Array) -> Iterator[tuple[slice, Tile]]
         step = max(numbers[end] - numbers[start], 1) if end < len(numbers) else 1
         while end < len(numbers) and numbers[end] - numbers[end - 1] == step:
             end += 1
-        shape = replaced(tile.shape, axis, end - start)
-        stepped = replaced(strides, axis, step * strides[axis])
+        shape = resized(tile.shape, axis, end - start)
+        stepped = resized(strides, axis, step * strides[axis])
         yield slice(start, end), tile.viewed(shape, stepped, numbers[start] * strides[axis])
         start = end

@@ -10,55 +10,48 @@ from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes.gather import (
     FAMILY,
     element_coordinates,
-    overwrite_scratch,
     verify_element_indices,
 )
 from nnkiln.targets.ascend.opcodes.indexing import (
     INDEX_TYPES,
-    axis_of,
     checked,
     expect,
-    expect_choice,
     expect_like,
     merged,
-    replaced,
-    require,
+    need_in_place,
+    overwrite_scratch,
     strides_of,
     write_slices,
 )
+from nnkiln.targets.ascend.opcodes.requirements import need
 from nnkiln.targets.ascend.opcodes.table import Access, Opcode, enter
+from nnkiln.targets.ascend.opcodes.vector_rules import (
+    checked_axis,
+    need_scalar,
+    need_word,
+    resized,
+    scalar_of,
+)
 from nnkiln.targets.ascend.program import Instruction
-from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile
 
 # What the path to GM can add up.
-ATOMIC_TYPES = ("f16", "bf16", "f32", "i8", "i16", "i32")
+_ATOMIC_TYPES = ("f16", "bf16", "f32", "i8", "i16", "i32")
 _COMBINERS = {"add": np.add, "multiply": np.multiply}
 
 
-def _verify_scalar(it: Instruction) -> None:
-    scalar, dtype = it.attrs["scalar"], it.output.dtype
-    require(isinstance(scalar, int | float), f"the scalar must be a number, not {scalar!r}")
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        fits = limits.min <= scalar <= limits.max and scalar == int(scalar)
-        require(fits, f"the scalar {scalar} is not an {DTYPE_NAMES[dtype]}")
-    else:
-        require(isinstance(scalar, float) or abs(scalar) < 2**63, "the scalar is too large")
-
-
 def _scalar(it: Instruction) -> Array:
-    return np.asarray(it.attrs["scalar"]).astype(it.output.dtype)
+    return scalar_of(it.attrs["scalar"], it.output.dtype)
 
 
 def _verify_scatter(_: Chip, it: Instruction) -> None:
     table, indices, *source = it.inputs
     verify_element_indices(it)
-    expect_choice(it, "mode", ("assign", *_COMBINERS))
+    need_word(it, "mode", ("assign", *_COMBINERS))
     expect_like(it.output, "the result", table)
     if source:
         expect_like(source[0], "the source", table, indices.shape)
     else:
-        _verify_scalar(it)
+        need_scalar(it.attrs["scalar"], "scalar", it.output.dtype)
 
 
 def _scatter(it: Instruction, table: Array, indices: Array, source: Array | None = None) -> Array:
@@ -71,18 +64,11 @@ def _scatter(it: Instruction, table: Array, indices: Array, source: Array | None
     return table
 
 
-def _verify_in_place(it: Instruction, target: Tile) -> None:
-    expect(target, "the target")
-    expect_like(it.output, "the result", target)
-    places = {(tile.address, strides_of(tile), tile.rank) for tile in (target, it.output)}
-    require(len(places) == 1, "the target is updated in place, so it must be the output too")
-
-
 def _verify_index_put(_: Chip, it: Instruction) -> None:
     target, values, *indices = it.inputs
-    _verify_in_place(it, target)
-    expect(target, "the target", ATOMIC_TYPES if it.attrs["accumulate"] else None)
-    require(len(indices) <= len(target.shape), "there are more index tiles than axes")
+    need_in_place(it, target)
+    expect(target, "the target", _ATOMIC_TYPES if it.attrs["accumulate"] else None)
+    need(len(indices) <= len(target.shape), "there are more index tiles than axes")
     for each in indices:
         expect(each, "each index tile", INDEX_TYPES, indices[0].shape)
     expect_like(values, "the values", target, (indices[0].size, *target.shape[len(indices) :]))
@@ -96,18 +82,18 @@ def _index_put(access: Access, it: Instruction) -> None:
 
 def _verify_index_add(_: Chip, it: Instruction) -> None:
     target, source, indices = it.inputs
-    expect(target, "the target", ATOMIC_TYPES)
+    expect(target, "the target", _ATOMIC_TYPES)
     expect(indices, "the indices", INDEX_TYPES)
     expect_like(it.output, "the result", target)
-    shape = replaced(target.shape, axis_of(it, target), indices.size)
+    shape = resized(target.shape, checked_axis(it), indices.size)
     expect_like(source, "the source", target, shape)
-    _verify_scalar(it)
+    need_scalar(it.attrs["scalar"], "scalar", it.output.dtype)
     if target.memory == "GM":
-        _verify_in_place(it, target)
+        need_in_place(it, target)
 
 
 def _index_add_in_ub(it: Instruction, target: Array, source: Array, indices: Array) -> Array:
-    axis = axis_of(it, it.output)
+    axis = checked_axis(it)
     places = (*[slice(None)] * axis, checked(indices, target.shape[axis]).ravel())
     np.add.at(target, places, source * _scalar(it))  # type: ignore[arg-type]
     return target
@@ -116,16 +102,16 @@ def _index_add_in_ub(it: Instruction, target: Array, source: Array, indices: Arr
 def _index_add(access: Access, it: Instruction) -> None:
     source, indices = map(access.read, it.inputs[1:])
     overwrite_scratch(access, it)
-    write_slices(access, it.output, axis_of(it, it.output), indices, source * _scalar(it), "add")
+    write_slices(access, it.output, checked_axis(it), indices, source * _scalar(it), "add")
 
 
 def _verify_index_outcast(_: Chip, it: Instruction) -> None:
     source, slots, cache = it.inputs
-    _verify_in_place(it, cache)
+    need_in_place(it, cache)
     expect(slots, "the slots", INDEX_TYPES)
-    expect_choice(it, "cache_mode", ("rows", "paged", "paged_nz"))
+    need_word(it, "cache_mode", ("rows", "paged", "paged_nz"))
     rank = {"rows": 2, "paged": 3, "paged_nz": 4}[it.attrs["cache_mode"]]
-    require(len(cache.shape) == rank, f"a cache of this mode has {rank} axes")
+    need(len(cache.shape) == rank, f"a cache of this mode has {rank} axes")
     width = cache.shape[-1] * (cache.shape[1] if rank == 4 else 1)
     expect_like(source, "the source", cache, (slots.size, width))
 

@@ -15,7 +15,8 @@ from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array, DType
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
-from nnkiln.targets.ascend.opcodes.indexing import expect, expect_count, expect_like, require
+from nnkiln.targets.ascend.opcodes.indexing import expect, expect_like, need_count
+from nnkiln.targets.ascend.opcodes.requirements import need
 from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile, rounded_up
@@ -49,14 +50,14 @@ def _sorted(values: Array, indices: Array, descending: bool = True) -> tuple[Arr
 
 def _expect_values(tile: Tile) -> int:
     expect(tile, "the values", _VALUES)
-    require(tile.shape, "a tile without axes cannot be sorted")
+    need(tile.shape, "a tile without axes cannot be sorted")
     return tile.shape[-1]
 
 
 def _expect_records(tile: Tile, model: Tile) -> int:
     """With the model's type and rows. Returns how many a row has."""
     count, rest = divmod(_expect_values(tile) * tile.dtype.itemsize, RECORD_BYTES)
-    require(not rest, f"a row of records is a multiple of {RECORD_BYTES} bytes")
+    need(not rest, f"a row of records is a multiple of {RECORD_BYTES} bytes")
     expect_like(tile, "a tile of records", model, (*model.shape[:-1], tile.shape[-1]))
     return count
 
@@ -73,14 +74,14 @@ def _first_index(it: Instruction) -> int:
 
 def _verify_numbering(it: Instruction, count: int) -> None:
     for key in it.attrs.keys() & {"start_index", "tile_number"}:
-        expect_count(it, key, 0)
-    require(_first_index(it) + count <= 2**31, "the indices do not fit 31 bits")
+        need_count(it, key, 0)
+    need(_first_index(it) + count <= 2**31, "the indices do not fit 31 bits")
 
 
 def _verify_groups(_: Chip, it: Instruction) -> None:
     count = rounded_up(_expect_values(it.inputs[0]), GROUP)
     found = _expect_records(it.output, it.inputs[0])
-    require(found == count, f"a row of the result must hold {count} records, not {found}")
+    need(found == count, f"a row of the result must hold {count} records, not {found}")
     _verify_numbering(it, count)
 
 
@@ -95,11 +96,11 @@ def _sort_groups(it: Instruction, source: Array) -> Array:
 def _verify_merge(_: Chip, it: Instruction) -> None:
     count = sum(_expect_records(tile, it.inputs[0]) for tile in it.inputs)
     kept = _expect_records(it.output, it.inputs[0])
-    require(kept <= count, f"{count} records cannot fill a result of {kept}")
+    need(kept <= count, f"{count} records cannot fill a result of {kept}")
     if "run" in it.attrs:
-        expect_count(it, "run")
+        need_count(it, "run")
     if "first_run" in it.attrs:
-        expect_count(it, "first_run", 0, count)
+        need_count(it, "first_run", 0, count)
 
 
 def _run_starts(it: Instruction, count: int) -> Array:
@@ -122,7 +123,7 @@ def _merge_runs(it: Instruction, *lists: Array) -> Array:
 def _verify_extract(_: Chip, it: Instruction) -> None:
     (records,) = it.inputs
     count = _expect_records(records, records)
-    require(it.output.shape, "the result needs an axis")
+    need(it.output.shape, "the result needs an axis")
     kept = count if it.opcode.name == "EXTRACT_SINGLE" else min(it.output.shape[-1], count)
     if it.attrs["indices"]:
         expect(it.output, "the result", _INDICES, (*records.shape[:-1], kept))
@@ -160,7 +161,7 @@ def _verify_pairs(_: Chip, it: Instruction) -> None:
     for position, tile in enumerate((*it.inputs, *it.outputs[: len(it.inputs)])):
         expect_like(tile, *(("the indices", indices) if position % 2 else ("the values", values)))
     if not it.attrs.get("full_sort", True):
-        require(count.bit_count() == 1, f"a bitonic row's length is a power of 2, unlike {count}")
+        need(count.bit_count() == 1, f"a bitonic row's length is a power of 2, unlike {count}")
 
 
 def _compare_swap(it: Instruction, *operands: Array) -> tuple[Array, ...]:
