@@ -1,7 +1,8 @@
 """Arithmetic of two operands: two tiles or a tile and a scalar, on the vector or the scalar unit.
 
 Integers wrap. Upstream leaves two things open: here an integer divided by zero gives 0, and a shift
-by a negative count, or by the width or more, moves every bit out.
+by a negative count, or by the width or more, moves every bit out. An i32 remainder is exact
+here, though the older chips promise that only for operands within 2**24.
 """
 
 from __future__ import annotations
@@ -39,7 +40,8 @@ def _floor_divide(a: Array, b: Array) -> Array:
 
 def _power(a: Array, b: Array) -> Array:
     if not rules.is_whole(a.dtype):
-        return precise(np.power)(a, b)
+        # np.power takes a root for a scalar 0.5, which is wrong for -0.0 and -inf.
+        return precise(np.float_power)(a, b)
     # A negative power of an integer is a fraction, unless that integer is 1 or -1.
     is_fraction = (b < 0) & (np.abs(a) != 1)
     return np.where(is_fraction, 0, a ** np.where(b < 0, b & 1, b))
@@ -47,6 +49,13 @@ def _power(a: Array, b: Array) -> Array:
 
 def _leaky(a: Array, slope: Array) -> Array:
     return np.where(a < 0, a * slope, a)
+
+
+def _shift_cost(chip: Chip, it: Instruction) -> float:
+    """The older vector unit shifts all lanes alike, so the scalar unit handles a tile of counts."""
+    has_counts = len(it.inputs) > 1 or it.opcode.name in _SCALAR_FIRST
+    cost = costs.scalar() if has_counts and not rules.is_newer(chip) else _BITWISE
+    return cost(chip, it)
 
 
 class Operation(NamedTuple):
@@ -64,7 +73,7 @@ _SOFTWARE, _BITWISE = costs.vector("software"), costs.vector("bitwise")
 _ADD, _DIVISION = costs.vector("add"), costs.vector("div", "cast", "mul", "add")
 
 # fmt: off
-OPERATIONS = {
+_OPERATIONS = {
     "add": Operation(np.add, SUMS, _ADD, "The sum of {a} and {b}"),
     "sub": Operation(np.subtract, SUMS, _ADD, "Takes {b} from {a}"),
     "mul": Operation(np.multiply, PRODUCTS, costs.vector("mul"), "The product of {a} and {b}"),
@@ -85,8 +94,8 @@ OPERATIONS = {
     "or": Operation(np.bitwise_or, BITS, _BITWISE, "The bits set in {a} or {b}"),
     "xor": Operation(np.bitwise_xor, BITS, costs.vector("bitwise", passes=4),
                      "The bits in which {a} and {b} differ"),
-    "shl": Operation(np.left_shift, _SHIFTED, _BITWISE, "Shifts {a} left by {b}"),
-    "shr": Operation(np.right_shift, _SHIFTED, _BITWISE,
+    "shl": Operation(np.left_shift, _SHIFTED, _shift_cost, "Shifts {a} left by {b}"),
+    "shr": Operation(np.right_shift, _SHIFTED, _shift_cost,
                      "Shifts {a} right by {b}, keeping the sign of a signed type"),
     "copysign": Operation(np.copysign, FLOATS, costs.vector("bitwise", passes=3),
                           "The magnitude of {a} with the sign of {b}"),
@@ -119,8 +128,6 @@ _WITH_SCRATCH = {*_BY_ROW.keys() - {"GCD_BRC"}, *_SCALAR_FIRST, "REM", "REMS", "
                  "FLOORDIVS", "POW", "POWS", "BITWISEXOR", "BITWISEXORS", "BITWISELEFTSHIFT",
                  "BITWISERIGHTSHIFT", "COPYSIGN", "ATAN2", "HYPOT"}
 _INFERRED = {"MAX_BRC", "MIN_BRC", "COPYSIGN", *_SCALAR_FIRST}
-# Where an opcode does not take the types of its operation.
-_OTHER_TYPES = dict.fromkeys(("DIVS", "DIV_BRC"), Types("f16 f32 i16 i32", "u16 u32"))
 # fmt: on
 _ON_SCALAR_UNIT = Types("f32 i16 i32")
 
@@ -134,7 +141,7 @@ def _with_scalar(function: Function, is_first: bool) -> Compute:
 
 
 def _two_tiles(name: str, key: str, shapes: Rule, note: str = "", pipe: str = "V") -> Opcode:
-    function, types, cost, meaning = OPERATIONS[key]
+    function, types, cost, meaning = _OPERATIONS[key]
     if pipe == "S":
         types, cost = _ON_SCALAR_UNIT, costs.scalar()
     return row(
@@ -143,7 +150,7 @@ def _two_tiles(name: str, key: str, shapes: Rule, note: str = "", pipe: str = "V
         f"{meaning.format(a='a', b='b')}.{note}",
         rules.applying(function),
         cost,
-        (rules.keeps(_OTHER_TYPES.get(name, types)), shapes),
+        (rules.keeps(types), shapes),
         inputs=2,
         scratch=name in _WITH_SCRATCH,
         pipes=pipe,
@@ -152,7 +159,7 @@ def _two_tiles(name: str, key: str, shapes: Rule, note: str = "", pipe: str = "V
 
 
 def _tile_and_scalar(name: str, key: str, pipe: str = "V") -> Opcode:
-    function, types, cost, meaning = OPERATIONS[key]
+    function, types, cost, meaning = _OPERATIONS[key]
     if pipe == "S":
         types, cost = _ON_SCALAR_UNIT, costs.scalar()
     elif key in ("add", "sub", "mul", "max", "min"):
@@ -167,7 +174,7 @@ def _tile_and_scalar(name: str, key: str, pipe: str = "V") -> Opcode:
         f"{meaning}.{' `reverse` swaps the two.' * is_reversible}",
         _with_scalar(function, is_first),
         cost,
-        (rules.keeps(_OTHER_TYPES.get(name, types)), rules.need_one_shape, rules.scalars("scalar")),
+        (rules.keeps(types), rules.need_one_shape, rules.scalars("scalar")),
         scratch=name in _WITH_SCRATCH,
         attrs={"scalar": REQUIRED} | ({"reverse": False} if is_reversible else {}),
         pipes=pipe,

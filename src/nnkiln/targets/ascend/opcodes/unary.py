@@ -23,7 +23,7 @@ _FUNCTIONS: dict[str, tuple[rules.Function, Types, str, int, str]] = {
     "ABS": (np.abs, Types("f16 f32", "i8 i16 i32"), "abs", 0, "The magnitude of a."),
     "RELU": (lambda a: np.maximum(a, 0), Types("f16 f32 i32"), "relu", 0,
              "Zero in place of what is negative."),
-    "SIGN": (np.sign, _SIGNED, "software", 1, "1 where a is positive, -1 where negative, else a."),
+    "SIGN": (np.sign, _SIGNED, "software", 1, "The sign of a, as -1, 0 or 1."),
     "BITWISENOT": (np.invert, Types("bool i8 u8 i16 u16 i32 u32"), "bitwise", 0,
                    "Flips every bit."),
     "CEIL": (np.ceil, FLOATS, "cast", 0, "Rounds up to a whole number."),

@@ -43,7 +43,7 @@ def is_newer(chip: Chip) -> bool:
 
 
 def is_whole(dtype: DType) -> bool:
-    return DTYPE_NAMES[dtype][0] in "iu"
+    return DTYPE_NAMES[dtype].startswith(("i", "u"))
 
 
 def need_type(chip: Chip, tile: Tile, types: Types, what: str = "the operands") -> None:
@@ -91,8 +91,7 @@ def need_scalar(value: Any, what: str, dtype: DType) -> None:
     """A float type rounds a scalar, and any other must hold it exactly."""
     if not isinstance(value, numbers.Real) or (isinstance(value, int) and value.bit_length() > 128):
         raise FormatError(f"{what} must be a number that a tile can hold, not {value!r}")
-    whole = int(float(value)) if float(value).is_integer() else value
-    exact = value if isinstance(value, numbers.Integral) else whole
+    exact = int(value) if isinstance(value, float) and value.is_integer() else value
     if dtype == DTYPES["bool"]:
         need_integer(exact, what, 0, 1)
     elif is_whole(dtype):
