@@ -36,7 +36,7 @@ _ONLY_TO_NEAREST = {("i32", "f16"), ("bf16", "e2m1")}
 
 def _to_odd(x: Array) -> Array:
     below = np.floor(x)
-    return np.copysign(below + ((below != x) & (below % 2 == 0)), x)
+    return np.asarray(np.copysign(below + ((below != x) & (below % 2 == 0)), x))
 
 
 _ROUNDINGS: dict[str, rules.Function] = {

@@ -53,9 +53,9 @@ def _need_class_axis(chip: Chip, it: Instruction) -> None:
 
 
 def _triangle(it: Instruction, a: Array) -> Array:
-    rows, columns = np.indices(a.shape[-2:], sparse=True)
+    diagonals = np.arange(a.shape[-1]) - np.arange(a.shape[-2])[:, None]
     keeps = np.greater_equal if it.attrs["upper"] else np.less_equal
-    return np.where(keeps(columns - rows, it.attrs["diagonal"]), a, np.zeros((), a.dtype))
+    return np.where(keeps(diagonals, it.attrs["diagonal"]), a, np.zeros((), a.dtype))
 
 
 def _need_matrices(chip: Chip, it: Instruction) -> None:
@@ -66,7 +66,8 @@ def _need_matrices(chip: Chip, it: Instruction) -> None:
 
 def _philox(key: int, counter: int, blocks: int, rounds: int) -> Array:
     """Four words for each of `blocks` successive values of a 128-bit counter."""
-    carry, words = np.arange(blocks, dtype=np.uint64), []
+    carry: Array = np.arange(blocks, dtype=np.uint64)
+    words: list[Array] = []
     for shift in range(0, 128, 32):
         total = carry + (counter >> shift & _WORD)
         words.append(total & _WORD)
