@@ -5,7 +5,8 @@ OUTSIDE := .conformance
 
 .PHONY: demo test lint format docs clean
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
-.PHONY: conformance-nncase benchmark-kmodel conformance-v0
+.PHONY: conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
+.PHONY: conformance-ascend-timing
 
 demo: $(VENV)/has-nnkiln
 	$(BIN)/python -m nnkiln.demo
@@ -28,7 +29,7 @@ docs: $(VENV)/has-nnkiln
 	$(BIN)/python scripts/instruction_tables.py
 
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
-	conformance-v0
+	conformance-v0 conformance-ascend-timing conformance-pypto
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -51,6 +52,12 @@ conformance-tosa: $(VENV)/has-test $(OUTSIDE)/cts/ready
 conformance-v0: $(VENV)/has-test
 	NNKILN_TEST_ROUNDS=30 $(BIN)/python -m pytest -q tests/targets/v0/compiler
 
+conformance-ascend-timing: $(VENV)/has-nnkiln
+	$(BIN)/python conformance/ascend_timing.py
+
+conformance-pypto: $(VENV)/has-test $(OUTSIDE)/pypto/ready
+	$(BIN)/python conformance/ascend_pypto.py
+
 clean:
 	rm -rf $(VENV) $(OUTSIDE) build dist
 
@@ -67,6 +74,7 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/python
 
 # Each outside tool pins its own dependencies, and so gets an environment of its own.
 PACKAGES_onert := -e ".[conformance]"
+PACKAGES_pypto := pypto==0.2.0 torch==2.13.0 numpy
 PACKAGES_vela := ethos-u-vela==5.2.0
 PACKAGES_tools := tosa-tools==2026.11.0 ai-ml-sdk-vgf-library==0.11.0 \
 	ai-ml-sdk-scenario-runner==0.11.0 ai-ml-emulation-layer-for-vulkan==0.11.0

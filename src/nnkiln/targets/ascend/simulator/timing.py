@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -178,10 +179,9 @@ def _costs(work: Work) -> tuple[list[float], list[float]]:
 
 def _predecessors(work: Work) -> list[int]:
     counts = [0] * len(work.after)
-    for laters in (*work.after, work.queued, work.ordering.never_signalled()):
-        for later in laters:
-            if later is not None:
-                counts[later] += 1
+    followers = [step for step in work.queued if step is not None]
+    for later in itertools.chain(*work.after, followers, work.ordering.never_signalled()):
+        counts[later] += 1
     return counts
 
 
