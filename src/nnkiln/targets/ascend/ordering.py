@@ -85,6 +85,8 @@ def _add_task(ordering: Ordering, task: Task, chip: Chip) -> None:
         elif sync in ("set", "cross_set"):
             step = add(position, instruction, drained(first))
             running[first] = [step]
+            if first == "S":
+                gate[first] = step
             for key in _flags_of(instruction, task, chip):
                 ordering.flags[key].sets.append(step)
         elif sync:

@@ -88,5 +88,8 @@ class Program:
 
 def place(task: Task, index: int) -> str:
     """How a message points to an instruction."""
-    rank = f"rank {task.rank}, " if task.rank else ""
-    return f"{rank}task {task.name}, instruction {index} ({task.instructions[index].opcode.name})"
+    return f"{task_place(task)}, instruction {index} ({task.instructions[index].opcode.name})"
+
+
+def task_place(task: Task) -> str:
+    return f"rank {task.rank}, task {task.name}" if task.rank else f"task {task.name}"

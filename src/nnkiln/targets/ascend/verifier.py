@@ -85,7 +85,7 @@ class Tensors:
             )
         return self._tensors[index]
 
-    def check_access(self, tile: Tile, is_written: bool, is_remote: bool) -> None:
+    def check_access(self, tile: Tile, is_written: bool, is_remote: bool) -> Tensor:
         tensor = self.holding(tile.address, tile.end)
         if is_written and tensor.role in ("input", "constant"):
             raise FormatError(f"it writes to the {tensor.role} {tensor.name!r}")
@@ -94,6 +94,7 @@ class Tensors:
                 f"it reaches the {tensor.role} {tensor.name!r} of another rank, "
                 "where only windows can be reached"
             )
+        return tensor
 
     def check_apart(self) -> None:
         for first, second in itertools.pairwise(self._tensors):

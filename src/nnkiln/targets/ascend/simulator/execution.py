@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,10 +16,12 @@ from nnkiln.ir.types import Array
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.memory import Memories, Space, space_of
 from nnkiln.targets.ascend.ordering import order
-from nnkiln.targets.ascend.program import Instruction, Program, Task, place
+from nnkiln.targets.ascend.program import Instruction, Program, Task, place, task_place
 from nnkiln.targets.ascend.tiles import Tile
 
 _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+_WAITS = ("wait", "cross_wait")
+_MOST_HELD_TASKS = 20
 
 
 class Touch(NamedTuple):
@@ -40,15 +43,30 @@ class Deadlock(ExecutionError):  # noqa: N818 - the usual word
 
 
 class Execution:
-    """Without a seed, the step that comes first in the program is always taken first."""
+    """Without a seed, the step that comes first in the program is always taken first.
 
-    def __init__(self, program: Program, inputs: Sequence[Array], seed: int | None = None) -> None:
+    But an instruction that `is_put_off` is taken only when no other can be. With None for the
+    inputs, the steps are taken and nothing is computed.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Sequence[Array] | None,
+        seed: int | None = None,
+        is_put_off: Callable[[Instruction], bool] | None = None,
+    ) -> None:
         self.program, self.ordering, self.memories = program, order(program), Memories(program)
-        _load(self.memories, program, inputs)
+        self._computes = inputs is not None
+        if inputs is not None:
+            _load(self.memories, program, inputs)
         steps = range(len(self.ordering.steps))
         self._priority = (
             list(steps) if seed is None else random.Random(seed).sample(steps, len(steps))
         )
+        for step, (_, _, instruction) in enumerate(self.ordering.steps if is_put_off else ()):
+            if instruction and is_put_off and is_put_off(instruction):
+                self._priority[step] += len(steps)
         self._missing = [len(before) for before in self.ordering.before]
         for wait in self.ordering.never_signalled():
             self._missing[wait] += 1
@@ -74,7 +92,7 @@ class Execution:
                 return step
             self._blocked[heapq.heappop(self._ready)[1]] = reason
         if self._remaining:
-            raise Deadlock(self._waiting())
+            raise Deadlock(self.waiting())
         return None
 
     def advance(self) -> list[Touch]:
@@ -82,7 +100,7 @@ class Execution:
         _, step = heapq.heappop(self._ready)
         task, position, instruction = self.ordering.steps[step]
         access = _Access(self, task)
-        if instruction and not instruction.opcode.sync:
+        if self._computes and instruction and not instruction.opcode.sync:
             with within(place(task, position)):
                 _execute(instruction, access)
         self._is_done[step], self._remaining = True, self._remaining - 1
@@ -106,21 +124,22 @@ class Execution:
         )
         return [stack if len(spaces) > 1 else stack[0, ...] for stack in stacks]
 
-    def _waiting(self) -> dict[str, str]:
+    def waiting(self, describe: Callable[[Task, int], str] = place) -> dict[str, str]:
         """The waits that have been reached. All else that remains is queued behind them."""
-        steps, reasons = self.ordering.steps, dict(self._blocked)
-        for step, (task, _, instruction) in enumerate(steps):
-            before = self.ordering.before[step]
-            if self._is_done[step] or (instruction is None and steps[step].position >= 0):
+        steps, reasons, held_tasks = self.ordering.steps, dict(self._blocked), {}
+        for step, (task, position, instruction) in enumerate(steps):
+            if self._is_done[step]:
                 continue
-            if instruction and instruction.opcode.sync in ("wait", "cross_wait"):
-                if self._is_done[before[0]]:
-                    setters = [place(*steps[i][:2]) for i in before[1:] if not self._is_done[i]]
-                    reasons[step] = " and ".join(setters) or "a flag that nothing sets"
-            elif instruction is None and not reasons:
-                unfinished = (steps[i].task.name for i in before if not self._is_done[i])
-                return {f"task {task.name}": f"the end of task {', '.join(unfinished)}"}
-        return {place(*steps[step][:2]): reason for step, reason in sorted(reasons.items())}
+            before = self.ordering.before[step]
+            unfinished = [steps[i] for i in before if not self._is_done[i]]
+            if position < 0:
+                names = ", ".join(dict.fromkeys(each.task.name for each in unfinished))
+                held_tasks[task_place(task)] = f"the end of task {names}"
+            elif instruction and instruction.opcode.sync in _WAITS and self._is_done[before[0]]:
+                setters = " and ".join(describe(*each[:2]) for each in unfinished)
+                reasons[step] = setters or "a flag that nothing sets"
+        waits = {describe(*steps[step][:2]): reason for step, reason in sorted(reasons.items())}
+        return waits or dict(itertools.islice(held_tasks.items(), _MOST_HELD_TASKS))
 
 
 def run(program: Program, inputs: Sequence[Array], seed: int | None = None) -> list[Array]:
@@ -202,4 +221,11 @@ class _Access:
         self.execution.memories.write(self._space(tile), tile, values)
 
     def _space(self, tile: Tile) -> Space:
-        return space_of(tile, self.task, self.execution.program)
+        space = space_of(tile, self.task, self.execution.program)
+        # The verifier cannot see the ranks that an instruction chooses by its data.
+        if space.rank != self.rank and not any(
+            window.tile.address <= tile.address and tile.end <= window.tile.end
+            for window in self.execution.program.with_role("window")
+        ):
+            raise ExecutionError(f"byte {tile.address} of rank {space.rank} is in no window")
+        return space
