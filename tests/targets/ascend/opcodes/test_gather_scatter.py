@@ -173,6 +173,7 @@ def test_a_block_table_is_checked():
         ("GATHER_FROM_UB", [1, 4], [numbers(3, 4), ints(0)], {"axis": 2}, "from -2 to 1"),
         ("GATHER_FROM_UB", [2, 4], [numbers(3, 4), ints(0)], {}, r"shape \[1, 4\]"),
         ("GATHER_ELEMENT", [1, 2], [numbers(3, 1), ints([0, 0])], {}, "no larger"),
+        ("GATHER_ELEMENT", [], [numbers(3), np.array(0, I32)], {}, "must have the rank"),
         ("GATHER_MASK", [1, 2], [numbers(1, 4)], {"pattern": 0}, "pattern must be"),
         ("SCATTER_ELEMENT", [2], [numbers(2), ints(0)], {"mode": "max"}, "mode must be"),
     ],

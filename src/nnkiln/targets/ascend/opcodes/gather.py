@@ -55,9 +55,10 @@ def verify_element_indices(it: Instruction) -> None:
     expect(table, "the table")
     expect(indices, "the indices", INDEX_TYPES)
     axis = checked_axis(it)
-    others = zip(resized(indices.shape, axis), resized(table.shape, axis), strict=False)
+    sizes = zip(indices.shape, table.shape, strict=False)
+    fits = all(i == axis or a <= b for i, (a, b) in enumerate(sizes))
     need(
-        len(indices.shape) == len(table.shape) and all(a <= b for a, b in others),
+        len(indices.shape) == len(table.shape) and fits,
         f"indices of the shape {list(indices.shape)} must have the rank of the table's "
         f"{list(table.shape)}, and be no larger off axis {axis}",
     )
