@@ -14,7 +14,8 @@ _INTRODUCTION = """\
 `make docs` writes this page from the table in `targets/ascend/opcodes/`.
 [Ascend tile programs](../ascend.md) describes the text form and the commands.
 
-There are {total}: {executable} executable, {lowered} lowered to those, and {marker} markers.
+There are {total}: {executable} executable, {lowered} lowered to those, {marker} markers, and
+{refused} that are refused.
 
 Operands are listed by their memories, as outputs ← inputs. One with `?` may be left out, and `...`
 repeats. An instruction on `S>V` waits on the first pipe, and the second signals that it is done.
@@ -34,7 +35,7 @@ def manual() -> str:
     counts = Counter(row.kind for row in rows)
     introduction = _INTRODUCTION.format(
         total=len(rows),
-        **{kind: counts[kind] for kind in ("executable", "lowered", "marker")},
+        **{kind: counts[kind] for kind in ("executable", "lowered", "marker", "refused")},
         inferred=sum(row.is_inferred for row in rows),
         confirmed=len(CONFIRMED),
         disputed=len(DISPUTED),

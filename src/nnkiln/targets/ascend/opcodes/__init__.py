@@ -10,6 +10,8 @@ from nnkiln.targets.ascend.opcodes import (
     gather,
     generation,
     layout,
+    lowered,
+    markers,
     products,
     quantization,
     reductions,

@@ -14,7 +14,6 @@ from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes.requirements import (
     atomic_of,
     need,
-    need_distinct_places,
     need_layout,
     need_rank,
     need_same_size,
@@ -64,7 +63,6 @@ def move(
         if not widens:
             need_type(it.output, [type_of(it.inputs[0])])
         rule(it)
-        need_distinct_places(it.output)
         need_valid_atomic(it)
 
     def perform(access: Access, it: Instruction) -> None:

@@ -17,7 +17,6 @@ from nnkiln.targets.ascend.opcodes.requirements import (
     atomic_of,
     input_in,
     need,
-    need_distinct_places,
     need_layout,
     need_rank,
     need_row,
@@ -96,7 +95,6 @@ def _drain(
         _verify_stages(it)
         for tile in it.outputs:
             need_layout(tile, layouts)
-            need_distinct_places(tile)
         rule(it)
         need_valid_atomic(it)
 

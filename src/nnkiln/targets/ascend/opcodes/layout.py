@@ -93,7 +93,7 @@ _IN_UB, _LOAD, _STORE = "UB nd > UB nd", "GM nd > UB nd", "UB nd > GM nd"
 _COPY: dict[str, Any] = {"pipes": "V", "cost": costs.vector("copy")}
 _SWAP: dict[str, Any] = {"core": "any", "attrs": {"axes": (-2, -1)}}
 _PERMUTE: dict[str, Any] = {"pipes": "S>MTE2", "attrs": {"perm": REQUIRED}}
-_REPACKINGS = {
+REPACKINGS = {
     "NCHW2NC1HWC0": ("nd", "nc1hwc0"),
     "NCHW2Fractal_Z": ("nd", "fractal_z"),
     "NC1HWC02NCHW": ("nc1hwc0", "nd"),
@@ -125,7 +125,7 @@ enter(
         _row(name, f"UB {source} > GM {target}",
              f"Stores a tile of the layout {source} in the layout {target}.",
              core="any", scratch=True, is_inferred=True)
-        for name, (source, target) in _REPACKINGS.items()
+        for name, (source, target) in REPACKINGS.items()
     ),
 )
 # fmt: on

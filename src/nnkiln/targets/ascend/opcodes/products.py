@@ -6,13 +6,14 @@ import math
 
 import numpy as np
 
-from nnkiln.ir.types import Array
+from nnkiln.ir.types import Array, Shape
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes.copies import move
 from nnkiln.targets.ascend.opcodes.requirements import (
     input_in,
     integers,
+    is_same_place,
     need,
     need_layout,
     need_row,
@@ -26,7 +27,8 @@ from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile, per_block, rounded_up
 
 _MX_GROUP = 32
 _MX_FAMILIES = (("e4m3", "e5m2"), ("e2m1",))  # the two operands may differ within one
-_LARGEST_WINDOW = 2**16 - 1
+LARGEST_WINDOW = 2**16 - 1
+_SHORT_NAMES = {dtype.name: name for dtype, name in DTYPE_NAMES.items()}
 
 
 def _product(name: str, meaning: str, accumulates: bool, transposes: bool) -> Opcode:
@@ -40,7 +42,7 @@ def _product(name: str, meaning: str, accumulates: bool, transposes: bool) -> Op
         need_shape(right, (columns, depth) if transposes else (depth, columns))
         need_shape(it.output, (rows, columns))
         if accumulates:
-            is_in_place = _place(it.inputs[2]) == _place(it.output)
+            is_in_place = is_same_place(it.inputs[2], it.output)
             need(is_in_place, "the sums are added to in place: the third input is the output")
         if bias := input_in(it, "BT"):
             need_type(bias, [type_of(it.output)])
@@ -76,16 +78,11 @@ def _product(name: str, meaning: str, accumulates: bool, transposes: bool) -> Op
     )
 
 
-def _place(tile: Tile) -> tuple[object, ...]:
-    return tile.address, tile.dtype, tile.shape, tile.axes
-
-
 def _verify_types(chip: Chip, it: Instruction) -> None:
     left, right = it.inputs[:2]
-    names = {dtype.name: name for dtype, name in DTYPE_NAMES.items()}
-    need_type(left, [names[name] for name in chip.cube_types])
+    need_type(left, [_SHORT_NAMES[name] for name in chip.cube_types])
     need_type(right, next((f for f in _MX_FAMILIES if type_of(left) in f), [type_of(left)]))
-    need_type(it.output, [names[chip.cube_types[left.dtype.name]]])
+    need_type(it.output, [_SHORT_NAMES[chip.cube_types[left.dtype.name]]])
 
 
 def _verify_scales(it: Instruction, rows: int, depth: int, columns: int) -> None:
@@ -121,11 +118,10 @@ def unfolded_depth(tile: Tile, taps: int) -> int:
     return rounded_up(tile.shape[1], per_block(tile.dtype)) * math.prod(tile.shape[2:-2]) * taps
 
 
-def _window_counts(it: Instruction) -> list[int]:
-    top, bottom, left, right = it.attrs["padding"]
-    height, width = it.inputs[0].shape[-2:]
-    padded = (top + height + bottom, left + width + right)
-    steps = zip(padded, it.attrs["filter"], it.attrs["strides"], it.attrs["dilations"], strict=True)
+def window_counts(it: Instruction, sizes: Shape, filter_: Shape) -> list[int]:
+    padding = it.attrs["padding"]
+    padded = [size + sum(padding[2 * i : 2 * i + 2]) for i, size in enumerate(sizes)]
+    steps = zip(padded, filter_, it.attrs["strides"], it.attrs["dilations"], strict=True)
     return [max((size - (taps - 1) * gap - 1) // step + 1, 0) for size, taps, step, gap in steps]
 
 
@@ -139,15 +135,17 @@ def _verify_windows(it: Instruction) -> None:
     features, value = it.inputs[0], it.attrs["pad_value"]
     need(features.shape[0] == 1 and features.size, "the feature map must be one image")
     for key in ("filter", "strides", "dilations"):
-        integers(it, key, 2, 1, _LARGEST_WINDOW)
-    integers(it, "padding", 4, 0, _LARGEST_WINDOW)
+        integers(it, key, 2, 1, LARGEST_WINDOW)
+    integers(it, "padding", 4, 0, LARGEST_WINDOW)
     need_type(features, ("f16", "bf16", "f32", "i8", "u8", "e4m3", "e5m2"))
     if features.dtype.kind in "iu":
         limits = np.iinfo(features.dtype)
         fits = limits.min <= value <= limits.max and value == int(value)
         need(fits, f"pad_value must be an {type_of(features)}, not {value}")
     rows, columns = it.output.shape
-    _need_range(it, "start_m", rows, math.prod(_window_counts(it)))
+    _need_range(
+        it, "start_m", rows, math.prod(window_counts(it, features.shape[-2:], it.attrs["filter"]))
+    )
     _need_range(it, "start_k", columns, unfolded_depth(features, math.prod(it.attrs["filter"])))
     need(it.attrs["start_k"] % per_block(features.dtype) == 0, "start_k must begin a 32-byte block")
 
@@ -156,7 +154,8 @@ def _unfold(it: Instruction, values: Array) -> Array:
     attrs, (rows, columns) = it.attrs, it.output.shape
     planes = _in_blocks(values)[0]
     blocks, height, width, c0 = planes.shape
-    windows = np.divmod(attrs["start_m"] + np.arange(rows)[:, None], max(_window_counts(it)[1], 1))
+    _, across = window_counts(it, (height, width), attrs["filter"])
+    windows = np.divmod(attrs["start_m"] + np.arange(rows)[:, None], across)
     block, *taps = np.unravel_index(
         attrs["start_k"] // c0 + np.arange(-(-columns // c0)), (blocks, *attrs["filter"])
     )
@@ -185,7 +184,7 @@ def _filter_matrix(it: Instruction, values: Array) -> Array:
 
 
 # Padding is top, bottom, left and right. The other lists are for the height and the width.
-WINDOW = {"strides": (1, 1), "dilations": (1, 1), "padding": (0, 0, 0, 0), "pad_value": 0.0}
+WINDOW = {"strides": (1, 1), "dilations": (1, 1), "padding": (0, 0, 0, 0)}
 _FEATURES, _FILTERS = "nc1hwc0|ndc1hwc0", "fractal_z|fractal_z_3d"
 
 # fmt: off
@@ -204,7 +203,7 @@ enter(
          "Takes a box of the matrix with a row for each window of a feature map, and columns in "
          "the order (layer,) channel block, filter row, filter column, channel.",
          rule=_verify_windows, arrange=_unfold, family="matmul-conv", is_inferred=True,
-         attrs={"filter": REQUIRED, **WINDOW, "start_m": 0, "start_k": 0}),
+         attrs={"filter": REQUIRED, **WINDOW, "pad_value": 0.0, "start_m": 0, "start_k": 0}),
     move("LOAD2D_CONV", f"L1 {_FILTERS} > L0B zn",
          "Takes a box of the matrix with a column for each filter, and rows in the order of the "
          "columns of LOAD3D_CONV.",

@@ -21,29 +21,29 @@ def type_of(tile: Tile) -> str:
     return DTYPE_NAMES[tile.dtype]
 
 
+def _misfit(tile: Tile, wanted: str, found: object) -> FormatError:
+    return FormatError(f"the tile in {tile.memory} must {wanted}, not {found}")
+
+
 def need_type(tile: Tile, names: Sequence[str]) -> None:
-    message = f"the tile in {tile.memory} must be {' or '.join(names)}, not {type_of(tile)}"
-    need(type_of(tile) in names, message)
+    if type_of(tile) not in names:
+        raise _misfit(tile, f"be {' or '.join(names)}", type_of(tile))
 
 
 def need_layout(tile: Tile, layouts: str) -> None:
-    """`layouts` is like "nd|nz". A blocked one decides the strides, and the number of axes."""
-    choice = layouts.replace("|", " or ")
-    message = f"the tile in {tile.memory} must have the layout {choice}, not {tile.layout}"
-    need(tile.layout in layouts.split("|"), message)
-    need(tile.layout == "nd" or tile.strides is None, f"the layout {tile.layout} takes no strides")
-    need(len(tile.axes) == len(tile.shape), f"the tile in {tile.memory} lacks a stride for an axis")
+    """`layouts` is like "nd|nz". A blocked one decides the number of axes."""
+    if tile.layout not in layouts.split("|"):
+        raise _misfit(tile, f"have the layout {layouts.replace('|', ' or ')}", tile.layout)
 
 
 def need_rank(tile: Tile, *ranks: int) -> None:
-    choice = " or ".join(map(str, ranks))
-    message = f"the tile in {tile.memory} must have {choice} axes, not {len(tile.shape)}"
-    need(len(tile.shape) in ranks, message)
+    if len(tile.shape) not in ranks:
+        raise _misfit(tile, f"have {' or '.join(map(str, ranks))} axes", len(tile.shape))
 
 
 def need_shape(tile: Tile, shape: Sequence[int]) -> None:
-    message = f"the tile in {tile.memory} must have the shape {list(shape)}, not {list(tile.shape)}"
-    need(tile.shape == tuple(shape), message)
+    if tile.shape != tuple(shape):
+        raise _misfit(tile, f"have the shape {list(shape)}", list(tile.shape))
 
 
 def need_row(tile: Tile, count: int) -> None:
@@ -56,13 +56,15 @@ def need_same_size(it: Instruction) -> None:
     need(source == target, f"the source has {source} elements, and the target {target}")
 
 
-def need_distinct_places(tile: Tile) -> None:
-    """Two elements of a target may not share their bytes."""
-    if tile.strides is not None and tile.size and tile.nbytes >= tile.size:
-        starts, length = tile.runs()
-        is_apart = (starts[1:] - starts[:-1] >= length).all()
-        is_whole = starts.size * length >= tile.nbytes
-        need(is_apart and is_whole, f"the strides {list(tile.strides)} make the target overlap")
+def is_same_place(a: Tile, b: Tile) -> bool:
+    """Whether each element of one has the bytes of that element of the other."""
+
+    def place(tile: Tile) -> tuple[object, ...]:
+        axes = zip(tile.shape, tile.axes, strict=True)
+        steps = [axis for size, axis in axes if size > 1 or axis.block > 1]
+        return tile.memory, tile.rank, tile.core or 0, tile.address, tile.dtype, tile.shape, steps
+
+    return place(a) == place(b)
 
 
 def integers(it: Instruction, key: str, count: int, least: int, most: int) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ Cost: TypeAlias = Callable[[Chip, Instruction], float]
 class Opcode:
     """An executable opcode has `compute` or `perform`, or orders others and has `sync`.
 
-    The rest have `lower`, or are markers and do nothing.
+    The rest have `lower`, or are markers and do nothing. One that is refused raises in `lower`.
     """
 
     name: str
@@ -75,11 +75,14 @@ class Opcode:
     # Raises FormatError for types, shapes or attributes that the opcode or the chip cannot take.
     verify: Callable[[Chip, Instruction], None] | None = None
     cost: Cost | None = None  # the cycles for which it keeps its pipe; see `costs`
+    is_refused: bool = False  # it has no meaning in a scheduled program
 
     @property
     def kind(self) -> str:
         if self.compute or self.perform or self.sync:
             return "executable"
+        if self.is_refused:
+            return "refused"
         return "lowered" if self.lower else "marker"
 
     def pipes_of(self, instruction: Instruction) -> tuple[str, str]:
