@@ -12,7 +12,7 @@ from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import Shape
 from nnkiln.passes.ranges import Range, own_range, result_range
-from nnkiln.targets.ascend.compiler.vector.conversions import KINDS
+from nnkiln.targets.ascend.compiler.vector.conversions import kind_of_type
 
 # The elements that a tile must hold for a chain's reductions. Sixteen such tiles fit any UB.
 MOST_REDUCED = 2048
@@ -73,7 +73,7 @@ def gather_chains(graph: Graph) -> Graph:
 
 
 def _has_vector_types(node: Node) -> bool:
-    return all(value.dtype in KINDS for value in (*computed_with(node), node.output))
+    return all(kind_of_type(node.op, value.dtype) for value in (*computed_with(node), node.output))
 
 
 def computed_with(node: Node) -> tuple[Value, ...]:

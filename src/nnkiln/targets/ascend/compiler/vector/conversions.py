@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Node, Value, constant
-from nnkiln.ir.types import BOOL, FLOAT32, INT16, INT32, DType, is_float, limits
+from nnkiln.ir.types import BOOL, FLOAT32, INT16, INT32, INT64, DType, is_float, limits
 from nnkiln.targets.ascend.compiler.vector.builder import Arithmetic, integers, recipe
 from nnkiln.targets.ascend.tiles import DTYPES
 
@@ -17,17 +18,27 @@ KINDS = {
 _UINT16, _BFLOAT16 = DTYPES["u16"], DTYPES["bf16"]
 
 
+def kind_of_type(op: str, dtype: DType) -> str | None:
+    """Indices often come and go as int64, which has casts and nothing else."""
+    return "integer" if op == "cast" and dtype == INT64 else KINDS.get(dtype)
+
+
+def _wide(dtype: DType) -> DType:
+    return FLOAT32 if is_float(dtype) else INT32
+
+
 def widened(b: Arithmetic, x: Value) -> Value:
     if x.dtype == _UINT16:
         return b.low_bits(b.cast(b.op("bitcast", x, dtype=INT16), INT32), 16)
-    return x if x.dtype == BOOL else b.cast(x, FLOAT32 if is_float(x.dtype) else INT32)
+    return x if x.dtype in (BOOL, INT64) else b.cast(x, _wide(x.dtype))
 
 
 def narrowed(b: Arithmetic, x: Value, dtype: DType) -> Value:
     """An integer must already lie in the type's range."""
-    if (maker := b.producer(x)) and maker.op == "cast" and maker.inputs[0].dtype == dtype:
-        if is_float(dtype) == is_float(x.dtype) and dtype.itemsize < x.dtype.itemsize:
-            return maker.inputs[0]
+    maker = b.producer(x)
+    was_widened = x.dtype == _wide(dtype) and dtype.itemsize < x.dtype.itemsize
+    if maker and maker.op == "cast" and maker.inputs[0].dtype == dtype and was_widened:
+        return maker.inputs[0]
     if dtype == _UINT16:
         return b.op("bitcast", b.cast(b.wrapped(x, INT16), INT16), dtype=dtype)
     return b.cast(x, dtype)
@@ -35,7 +46,7 @@ def narrowed(b: Arithmetic, x: Value, dtype: DType) -> Value:
 
 def rounded(b: Arithmetic, x: Value, dtype: DType) -> Value:
     """Still wide, but with the value that it would have in that type."""
-    if KINDS[dtype] == "integer":
+    if KINDS.get(dtype) == "integer":
         return b.wrapped(x, dtype)
     return widened(b, narrowed(b, x, dtype))
 
@@ -51,6 +62,8 @@ def from_float(b: Arithmetic, node: Node, x: Value) -> Value:
         return b.op("logical_not", b.op("equal", x, 0))
     if is_float(dtype):
         return x
+    if dtype == INT64:
+        return b.op("cast", x, **node.attrs)
     return b.held(float_to_integer(b, x, node.attrs["rounding"]), *limits(dtype))
 
 
@@ -58,20 +71,22 @@ def from_float(b: Arithmetic, node: Node, x: Value) -> Value:
 def from_integer(b: Arithmetic, node: Node, x: Value) -> Value:
     dtype = node.output.dtype
     if dtype == BOOL:
-        return b.op("logical_not", b.op("equal", x, 0))
+        return b.op("logical_not", b.op("equal", b.cast(x, FLOAT32) if x.dtype == INT64 else x, 0))
+    if x.dtype == INT64 and dtype == _BFLOAT16:
+        raise UnsupportedError("the vector unit cannot cast int64 to bfloat16")
     if dtype == _BFLOAT16 and max(map(abs, b.range(x))) > 1 << 24:
         # So as not to round twice, the low bits of a large number become one that is sticky.
         sticky = b.op("minimum", b.low_bits(x, 8), 1)
         coarse = b.op("add", b.left(b.right(x, 8), 8), b.left(sticky, 7))
         is_small = b.op("greater", 2.0**24, b.op("abs", b.cast(x, FLOAT32)))
         x = b.op("select", is_small, x, coarse)
-    return b.cast(x, FLOAT32) if is_float(dtype) else x
+    return x if dtype == INT64 else b.cast(x, _wide(dtype))
 
 
 @recipe("bool", "cast")
 def from_bool(b: Arithmetic, node: Node, x: Value) -> Value:
     dtype = node.output.dtype
-    return x if dtype == BOOL else as_number(b, x, FLOAT32 if is_float(dtype) else INT32)
+    return x if dtype == BOOL else as_number(b, x, _wide(dtype))
 
 
 def as_number(b: Arithmetic, x: Value, dtype: DType) -> Value:

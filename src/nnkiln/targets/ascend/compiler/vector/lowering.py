@@ -14,7 +14,7 @@ from nnkiln.passes.expansions.ranks import aligned, merged
 from nnkiln.passes.ranges import Range
 from nnkiln.targets.ascend.compiler import views
 from nnkiln.targets.ascend.compiler.vector import folds, recipes, rescaling  # noqa: F401
-from nnkiln.targets.ascend.compiler.vector.builder import RECIPES, Arithmetic
+from nnkiln.targets.ascend.compiler.vector.builder import RECIPES, Arithmetic, Recipe
 from nnkiln.targets.ascend.compiler.vector.chains import (
     computed_with,
     in_step,
@@ -22,8 +22,8 @@ from nnkiln.targets.ascend.compiler.vector.chains import (
     reduced_axes,
 )
 from nnkiln.targets.ascend.compiler.vector.conversions import (
-    KINDS,
     as_number,
+    kind_of_type,
     narrowed,
     rounded,
     widened,
@@ -57,7 +57,7 @@ def lower(body: Graph, ranges: Mapping[Value, Range], view: Callable[[Value], Ti
         return wide[value, shape]
 
     for node in body.nodes:
-        recipe = RECIPES[_key(node)]
+        recipe = _recipe(node)
         shapes = _operand_shapes(node, shape_of)
         operands = list(map(operand, computed_with(node), shapes))
         shape = shape_of(node.output)
@@ -65,8 +65,6 @@ def lower(body: Graph, ranges: Mapping[Value, Range], view: Callable[[Value], Ti
         if kind_of(node) is Kind.REDUCTION:
             axis = attrs["axis"] + rank - len(node.output.shape)
             attrs["axis"] = next(i for i, run in enumerate(runs) if axis in run)
-        if node.op == "select" and node.output.dtype == BOOL:
-            recipe = _select_bools
         inputs, result = tuple(map(_in_shape, node.inputs, shapes)), _in_shape(node.output, shape)
         value = recipe(b, Node(node.op, inputs, (result,), attrs), *operands)
         value = rounded(b, value, result.dtype)
@@ -76,13 +74,13 @@ def lower(body: Graph, ranges: Mapping[Value, Range], view: Callable[[Value], Ti
     return Lowered(b.graph(output), sources, shape)
 
 
-def _key(node: Node) -> tuple[str, str]:
+def _recipe(node: Node) -> Recipe:
     for value in (*computed_with(node), node.output):
-        if value.dtype not in KINDS:
+        if not kind_of_type(node.op, value.dtype):
             raise UnsupportedError(f"the vector unit cannot do {node.op} with {value.dtype.name}")
-    if (key := (node.op, KINDS[node.inputs[0].dtype])) not in RECIPES:
-        raise UnsupportedError(f"the vector unit cannot do {node.op} of {node.inputs[0].dtype}")
-    return key
+    if node.op == "select" and node.output.dtype == BOOL:
+        return _select_bools
+    return RECIPES[node.op, str(kind_of_type(node.op, node.inputs[0].dtype))]
 
 
 def _select_bools(b: Arithmetic, _: Node, condition: Value, *choices: Value) -> Value:

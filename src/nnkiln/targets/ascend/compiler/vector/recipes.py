@@ -10,11 +10,10 @@ from nnkiln.ir.types import FLOAT32, INT32, limits
 from nnkiln.targets.ascend.compiler.vector.builder import Arithmetic, integers, recipe
 from nnkiln.targets.ascend.compiler.vector.limbs import exact, quotient
 
-_OF_FLOATS = """abs add atan2 ceil cos divide equal erf exp floor greater greater_equal log mul negate
-pow reciprocal remainder rsqrt sin sqrt sub tanh""".split()  # noqa: SIM905
 
-
-@recipe("float", *_OF_FLOATS)
+@recipe("float", "add", "sub", "mul", "divide", "remainder", "pow", "atan2", "negate", "abs")
+@recipe("float", "equal", "greater", "greater_equal", "ceil", "floor", "reciprocal")
+@recipe("float", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf")
 @recipe("integer", "add", "sub", "maximum", "minimum", "equal")
 @recipe("integer", "bitwise_and", "bitwise_or", "bitwise_xor")
 @recipe("bool", "logical_and", "logical_not", "select")

@@ -10,7 +10,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.core.semantics.reduction import extremes_of_nothing
 from nnkiln.ir.graph import Node, Value
 from nnkiln.ir.types import FLOAT32, is_float
-from nnkiln.passes.expansions import indexing, reductions, resizing
+from nnkiln.passes.expansions import fourier, indexing, reductions, resizing
 from nnkiln.passes.expansions.movement import padded, resized, taken
 from nnkiln.targets.ascend.compiler.context import RULES
 from nnkiln.targets.ascend.compiler.vector.chains import MOST_REDUCED, least_tile, reduced_axes
@@ -68,6 +68,12 @@ def channel_for_each_filter(b: Builder, node: Node) -> Value | None:
     return b.op(node.op, copies, filters, bias, **node.attrs)
 
 
+@RULES.on("argsort")
+def only_floats_are_sorted(b: Builder, node: Node) -> Value | None:
+    (x,) = node.inputs
+    return b.op(node.op, b.cast(x, FLOAT32), **node.attrs) if x.dtype.itemsize <= 2 else None
+
+
 @RULES.on("reverse")
 def reverse(b: Builder, node: Node) -> Value:
     """No stride may be negative."""
@@ -76,5 +82,6 @@ def reverse(b: Builder, node: Node) -> Value:
 
 
 RULES.on("argmax", "avg_pool2d")(reductions.RULES)
+RULES.on("fft2d", "rfft2d")(fourier.RULES)
 RULES.on("resize")(resizing.RULES)
 RULES.on("argsort", "cumsum", "dynamic_slice", "dynamic_update_slice")(indexing.RULES)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Shape
@@ -21,6 +22,7 @@ from nnkiln.targets.ascend.tiles import rounded_up
 _TOLERANCE = 1.25
 _KINDS = {op: forms.kind for op, forms in FORMS.items()} | dict.fromkeys(FOLDS, "reduce")
 _KINDS |= {"lookup": "gather"}
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +45,13 @@ def tilings(chip: Chip, chain: Graph, shape: Shape) -> Iterator[Tiling]:
         good_enough = _TOLERANCE * min(tiling.cycles for tiling in fitting)
         yield from itertools.dropwhile(lambda tiling: tiling.cycles > good_enough, fitting)
     yield from filter(None, (_estimate(chip, chain, shape, box) for box in boxes))
+
+
+def shares(chip: Chip, tiles: Iterable[_T]) -> list[list[_T]]:
+    """For each core that gets any. Neighbours stay together."""
+    items = list(tiles)
+    count = min(len(items), chip.cores["aiv"])
+    return [items[i * len(items) // count : (i + 1) * len(items) // count] for i in range(count)]
 
 
 def _boxes(shape: Shape, whole: Collection[int]) -> Iterator[Shape]:
@@ -81,8 +90,9 @@ def _estimate(chip: Chip, chain: Graph, shape: Shape, box: Shape) -> Tiling | No
         sum(_vector_cycles(work, rates.latencies["V"]) for work in todo),
         costs.transfer_cycles(chip, "UB", "GM", _bytes(result)),
     )
-    starting = rates.resolve + rates.dispatch * -(-tasks // chip.cores["cpu"])
-    return Tiling(box, tiles, starting + sum(pipes) + (turns - 1) * max(pipes))
+    starting = rates.resolve + rates.dispatch
+    moving = tiles * sum(map(_bytes, (*loaded, result))) / rates.l2_rate
+    return Tiling(box, tiles, starting + max(moving, sum(pipes) + (turns - 1) * max(pipes)))
 
 
 def _vector_cycles(work: Work, latency: float) -> float:
