@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from nnkiln.errors import FormatError, OptionError
+from nnkiln.errors import FormatError, OptionError, UnsupportedError
 from nnkiln.formats.text import decoded
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.module import Module
@@ -14,6 +14,7 @@ from nnkiln.targets.ascend.chips import chip_named
 from nnkiln.targets.ascend.debugging import TileProcess
 from nnkiln.targets.ascend.manual import manual
 from nnkiln.targets.ascend.program import Program
+from nnkiln.targets.ascend.pypto import is_pypto, read_program
 from nnkiln.targets.ascend.simulator.execution import run
 from nnkiln.targets.ascend.text import parse_program, show_program
 from nnkiln.targets.bytecode.faults import too_many_steps
@@ -22,6 +23,8 @@ from nnkiln.targets.machine import Contents, Finding, Machine, Options, Written
 
 def program_in(data: bytes, options: Options) -> Program:
     """As it is written, neither verified nor lowered."""
+    if is_pypto(data):
+        return read_program(data, chip_named(options.chip))
     program = _parsed(data)
     if options.chip is not None and chip_named(options.chip) is not program.chip:
         raise OptionError(f"chip is {options.chip!r}, but the program is for {program.chip.name}")
@@ -33,6 +36,7 @@ def runnable(data: bytes, options: Options) -> Program:
     from nnkiln.targets.ascend.lowering import lower
     from nnkiln.targets.ascend.verifier import verify
 
+    _refuse_pypto(data)
     program = program_in(data, options)
     if errors := [each for each in verify(program, options.limits) if not each.is_warning]:
         more = f"\n`nnkiln check` lists all {len(errors)} errors" if errors[1:] else ""
@@ -44,6 +48,14 @@ def to_bytes(program: Program) -> bytes:
     return "".join(f"{line}\n" for line in show_program(program)).encode()
 
 
+def _refuse_pypto(data: bytes) -> None:
+    if is_pypto(data):
+        raise UnsupportedError(
+            "PyPTO's program.json is only for `nnkiln check` and `nnkiln disasm`, "
+            "since its loops and some of its scalars are not imported"
+        )
+
+
 # A file is read for its interface, and then again to be run.
 @functools.lru_cache(maxsize=1)
 def _parsed(data: bytes) -> Program:
@@ -51,6 +63,7 @@ def _parsed(data: bytes) -> Program:
 
 
 def _read(data: bytes, options: Options) -> Contents:
+    _refuse_pypto(data)
     program = program_in(data, options)
     ranks = (program.ranks,) if program.ranks > 1 else ()
 
@@ -95,7 +108,7 @@ def _program(data: bytes, options: Options) -> Callable[[Sequence[Array]], Seque
 def _check(data: bytes, options: Options) -> Sequence[Finding]:
     from nnkiln.targets.ascend.checker import check
 
-    return check(program_in(data, options))
+    return check(program_in(data, options), options.limits)
 
 
 MACHINE = Machine(

@@ -378,6 +378,8 @@ def _check_alignment(tile: Tile, is_vector: bool) -> None:
         raise FormatError(f"{tile.memory} address {tile.address} is no multiple of {alignment}")
     if is_vector and tile.strides:
         *rows, (columns, step) = zip(tile.shape, tile.strides, strict=True)
+        if columns == 1 and rows and rows[-1][1] == 1:
+            return  # a packed column, such as reductions write and BRCB reads
         if (columns > 1 and step != 1) or any(
             count > 1 and stride * bits(tile.dtype) % (8 * BLOCK) for count, stride in rows
         ):

@@ -31,6 +31,7 @@ class Touch(NamedTuple):
     space: Space
     tile: Tile
     atomic: str | None = None
+    replaced: Array | None = None  # what a signal's tile held before
 
 
 class Deadlock(ExecutionError):  # noqa: N818 - the usual word
@@ -217,7 +218,8 @@ class _Access:
             )
         if atomic:
             values = np.asarray(_ATOMICS[atomic](self.peek(tile), values))
-        self.touches.append(Touch(how, self._space(tile), tile, atomic))
+        replaced = self.peek(tile) if how == "signal" else None
+        self.touches.append(Touch(how, self._space(tile), tile, atomic, replaced))
         self.execution.memories.write(self._space(tile), tile, values)
 
     def _space(self, tile: Tile) -> Space:
