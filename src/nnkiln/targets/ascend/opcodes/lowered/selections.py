@@ -11,19 +11,13 @@ from nnkiln.targets.ascend.opcodes.lowered.row import lowered
 from nnkiln.targets.ascend.opcodes.requirements import need, need_layout, need_shape
 from nnkiln.targets.ascend.opcodes.sorting import GROUP, RECORD_BYTES
 from nnkiln.targets.ascend.opcodes.table import REQUIRED, enter, instruction
+from nnkiln.targets.ascend.opcodes.vector_rules import checked_axis
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile, rounded_up
 
 
 def _renamed(name: str) -> Callable[[Instruction], list[Instruction]]:
     return lambda it: [instruction(name, it.outputs, *it.inputs, **it.attrs)]
-
-
-def _axis(it: Instruction) -> int:
-    axis: int = it.attrs["axis"]
-    rank = len(it.inputs[0].shape)
-    need(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
-    return axis % rank
 
 
 def _records_for(values: Tile, count: int) -> Tile:
@@ -62,7 +56,7 @@ def _indices_alone(name: str, it: Instruction, **attrs: object) -> list[Instruct
 
 
 def _search(extreme: str, it: Instruction) -> list[Instruction]:
-    axis = _axis(it)
+    axis = checked_axis(it)
     if axis == len(it.inputs[0].shape) - 1:
         return _indices_alone(f"ROWARG{extreme}WITHVALUE_SINGLE", it)
     return _indices_alone(f"ROWARG{extreme}WITHVALUE_LINE", it, axis=axis)
@@ -75,7 +69,7 @@ def _axis_last(tile: Tile, axis: int) -> Tile:
 
 
 def _sort_in_gm(it: Instruction) -> list[Instruction]:
-    axis = _axis(it)
+    axis = checked_axis(it)
     for tile in it.outputs[:2]:
         need_shape(tile, it.inputs[0].shape)
     need_apart(it.outputs[:2], [])
