@@ -53,11 +53,11 @@ def compile_program(core: Graph, interface: Graph, chip: Chip) -> Program:
 
 def notes_on(core: Graph, chip: Chip) -> tuple[str, ...]:
     """What the user should know about the program that the graph becomes."""
-    if not cube.loses_precision(core, chip):
+    if not cube.forces_float16(core, chip):
         return ()
     return (
-        f"the cube of the {chip.name} has no float32, so the factors of convolutions and products "
-        "are scaled and rounded to float16; their sums are float32",
+        f"the only float on the cube of the {chip.name} is float16, so the factors of convolutions "
+        "and products are scaled into its range, and each wider product takes three",
     )
 
 

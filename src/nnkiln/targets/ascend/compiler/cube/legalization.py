@@ -16,14 +16,13 @@ from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value, constant
 from nnkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, is_float
-from nnkiln.passes.expansions.movement import padded
+from nnkiln.passes.expansions.movement import narrowed, padded
 from nnkiln.passes.rewriting import Rules
 from nnkiln.targets.ascend.chips import Chip
+from nnkiln.targets.ascend.compiler.cube.schedules import Problem, fits
 
 _ZERO_POINTS = {"conv2d": ("input_zp", "weight_zp"), "matmul": ("a_zp", "b_zp")}
-# An operand whose greatest magnitude lies here loses nothing to float16 but digits.
-_SAFE_PEAKS = (2.0**-6, 2.0**15)
-# Any other is scaled to this peak. One below the least is scaled as if it were that.
+# A factor is scaled to this peak for float16. One below the least is scaled as if it were that.
 _SCALED_PEAK, _LEAST_PEAK = 2.0**14, 2.0**-100
 
 
@@ -33,13 +32,16 @@ def rules_for(chip: Chip) -> Rules:
     rules.on("conv2d", "matmul")(lambda b, node: _floats_of_the_cube(b, node, chip))
     rules.on("conv2d")(_without_weight_zero_point)
     rules.on("conv2d")(_without_input_zero_point)
+    rules.on("conv2d")(lambda b, node: _window_in_halves(b, node, chip))
     rules.on("conv2d")(_without_windows_of_padding_alone)
     rules.on("matmul")(_without_zero_points)
     return rules
 
 
-def loses_precision(graph: Graph, chip: Chip) -> bool:
-    products = (node for node in graph.walk() if OPS[node.op].kind is Kind.CONTRACTION)
+def forces_float16(graph: Graph, chip: Chip) -> bool:
+    products = (
+        node for node in graph.walk() if OPS[node.op].kind is Kind.CONTRACTION or "fft" in node.op
+    )
     return any(_is_too_wide(node.inputs[0].dtype, chip) for node in products)
 
 
@@ -110,10 +112,28 @@ def _without_input_zero_point(b: Builder, node: Node) -> Value | None:
         return None
     window = constant(np.full((1, *weights.shape[1:3], x.shape[3]), zero, x.dtype))
     share = b.op("conv2d", window, weights, constant([0], node.output.dtype))
-    stored = tuple(max(amount, 0) for amount in pad)
-    x = padded(b, x, zero, {1: stored[:2], 2: stored[2:]})
-    rest = tuple(map(operator.sub, pad, stored))
-    return b.op("sub", _again(b, node, x, weights, input_zp=0, pad=rest), share)
+    x = padded(b, x, zero, {1: pad[:2], 2: pad[2:]})
+    return b.op("sub", _again(b, node, x, weights, input_zp=0, pad=(0, 0, 0, 0)), share)
+
+
+def _window_in_halves(b: Builder, node: Node, chip: Chip) -> Value | None:
+    """A window that is too large for L1 is cut across its longer side, and the sums are added."""
+    (x, weights, bias), attrs = node.inputs, node.attrs
+    kernel, pad = weights.shape[1:3], attrs["pad"]
+    window = Problem(
+        x.dtype, bias.dtype, 1, (1, 1), 1, 1, kernel=kernel, dilation=attrs["dilation"]
+    )
+    if x.dtype.name not in chip.cube_types or fits(window, chip):
+        return None
+    side = int(window.reach(1, 1) > window.reach(0, 1))
+    axis, taps, gap = 1 + side, kernel[side], attrs["dilation"][side]
+    x = padded(b, x, attrs["input_zp"], {1: pad[:2], 2: pad[2:]})
+    dtype, halves = FLOAT32 if is_float(bias.dtype) else bias.dtype, []
+    for first, count in ((0, taps // 2), (taps // 2, taps - taps // 2)):
+        reached = narrowed(b, x, axis, first * gap, x.shape[axis] - (taps - count) * gap)
+        half = narrowed(b, weights, axis, first, count)
+        halves.append(_unbiased(b, node, reached, half, dtype, pad=(0, 0, 0, 0)))
+    return b.cast(b.op("add", b.op("add", *halves), b.cast(bias, dtype)), bias.dtype)
 
 
 def _without_windows_of_padding_alone(b: Builder, node: Node) -> Value | None:
@@ -146,52 +166,55 @@ def _is_too_wide(dtype: DType, chip: Chip) -> bool:
 
 
 def _floats_of_the_cube(b: Builder, node: Node, chip: Chip) -> Value | None:
-    """The cube sums in float32. A factor of a type that it lacks becomes float16."""
+    """The cube sums in float32, and the fixpipe narrows that to 16 bits but not to 8."""
     x, y, *bias = node.inputs
-    if not is_float(x.dtype) or x.dtype.itemsize > 4:
-        return None
-    is_native = x.dtype.name in chip.cube_types
-    if is_native and node.output.dtype.name in ("float32", "float16", "bfloat16"):
-        return None
-    factors: list[Value | None] = []
     if _is_too_wide(x.dtype, chip):
-        is_matmul = node.op == "matmul"
-        x, of_x = _in_float16(b, x, (2,) if is_matmul else (1, 2, 3))
-        y, of_y = _in_float16(b, y, (1,) if is_matmul else (1, 2, 3))
-        factors = [of_y if is_matmul or not of_y else b.reshape(of_y, y.shape[:1]), of_x]
-    elif not is_native:
-        x, y = b.cast(x, FLOAT16), b.cast(y, FLOAT16)
-    bias = [b.cast(each, FLOAT32) for each in bias]
-    if bias and not any(factors):
-        return b.cast(b.op("conv2d", x, y, *bias, **node.attrs), node.output.dtype)
+        sums = _from_halves(b, node)
+    elif x.dtype.name in chip.cube_types and is_float(x.dtype) and node.output.dtype.itemsize == 1:
+        sums = _unbiased(b, node, x, y, FLOAT32)
+    else:
+        return None
+    return b.cast(b.op("add", sums, b.cast(bias[0], FLOAT32)) if bias else sums, node.output.dtype)
+
+
+def _from_halves(b: Builder, node: Node) -> Value:
+    """(x + dx)(y + dy) without dx dy, where dx and dy are what rounding to float16 leaves over.
+
+    One product of rounded factors would be off by over 1% at the end of a small MobileNet.
+    """
+    is_matmul = node.op == "matmul"
+    left, left_units = _scaled(b, node.inputs[0], (2,) if is_matmul else (1, 2, 3))
+    right, right_units = _scaled(b, node.inputs[1], (1,) if is_matmul else (1, 2, 3))
+    x, y = b.cast(left, FLOAT16), b.cast(right, FLOAT16)
     sums = _unbiased(b, node, x, y, FLOAT32)
-    for factor in filter(None, factors):
-        sums = b.op("mul", sums, factor)
-    return b.cast(b.op("add", sums, *bias) if bias else sums, node.output.dtype)
+    for pair in ((x, _left_over(b, right, y)), (_left_over(b, left, x), y)):
+        sums = b.op("add", sums, _unbiased(b, node, *pair, FLOAT32))
+    if right_units:
+        sums = b.op("mul", sums, right_units if is_matmul else b.reshape(right_units, y.shape[:1]))
+    return b.op("mul", sums, left_units) if left_units else sums
 
 
-def _in_float16(b: Builder, x: Value, summed: tuple[int, ...]) -> tuple[Value, Value | None]:
-    """Each slice along the `summed` axes is scaled into range. Also gives what undoes that."""
-    is_safe = _has_safe_peaks(b, x, summed)
+def _left_over(b: Builder, exact: Value, rounded: Value) -> Value:
+    return b.cast(b.op("sub", exact, b.cast(rounded, FLOAT32)), FLOAT16)
+
+
+def _scaled(b: Builder, x: Value, summed: tuple[int, ...]) -> tuple[Value, Value | None]:
+    """Each slice along the `summed` axes is brought into float16's range. Also gives its unit."""
+    if _is_clamped(b, x):
+        return b.cast(x, FLOAT32), None
     x = b.cast(x, FLOAT32)
-    if is_safe:
-        return b.cast(x, FLOAT16), None
     kept = tuple(1 if axis in summed else n for axis, n in enumerate(x.shape))
     merged = (*x.shape[: summed[0]], x.type.size // math.prod(kept), *x.shape[summed[-1] + 1 :])
     magnitudes = b.op("abs", b.reshape(x, merged))
     finite = b.op("select", b.op("greater", math.inf, magnitudes), magnitudes, 0)
     peaks = b.op("maximum", b.op("reduce_max", finite, axis=summed[0]), _LEAST_PEAK)
     units = b.reshape(b.op("mul", peaks, 1 / _SCALED_PEAK), kept)
-    return b.cast(b.op("divide", x, units), FLOAT16), units
+    return b.op("divide", x, units), units
 
 
-def _has_safe_peaks(b: Builder, x: Value, summed: tuple[int, ...]) -> bool:
-    least, greatest = _SAFE_PEAKS
-    if x.data is not None:
-        peaks = np.abs(x.data.astype(FLOAT32)).max(axis=summed)
-        return bool(((peaks == 0) | ((least <= peaks) & (peaks <= greatest))).all())
+def _is_clamped(b: Builder, x: Value) -> bool:
     while (source := b.producer(x)) and source.op in ("reshape", "transpose", "slice"):
         x = source.inputs[0]
     if not source or source.op != "clamp":
         return False
-    return bool(1 <= max(abs(source.attrs["low"]), abs(source.attrs["high"])) <= greatest)
+    return bool(1 <= max(abs(source.attrs["low"]), abs(source.attrs["high"])) <= _SCALED_PEAK)

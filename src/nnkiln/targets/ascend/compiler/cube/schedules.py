@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from nnkiln.errors import UnsupportedError
 from nnkiln.ir.types import DType
 from nnkiln.targets.ascend.chips import BLOCK, FRACTAL_ROWS, Chip
 from nnkiln.targets.ascend.costs import RATES, product_cycles, transfer_cycles
@@ -64,13 +63,16 @@ class Schedule:
 
 @functools.lru_cache(maxsize=256)
 def choose(problem: Problem, chip: Chip) -> Schedule:
+    """The problem must `fit`."""
     estimates = {each: _estimate(problem, each, chip) for each in _candidates(problem, chip)}
-    if not estimates:
-        window = "x".join(str(problem.reach(axis, 1)) for axis in range(2))
-        raise UnsupportedError(f"a window of {window} and its weights do not fit in L1 twice")
     quickest = min(cycles for cycles, _ in estimates.values())
     good = (each for each, (cycles, _) in estimates.items() if cycles <= _AS_GOOD * quickest)
     return min(good, key=lambda each: estimates[each][::-1])
+
+
+def fits(problem: Problem, chip: Chip) -> bool:
+    """Whether L1 has room for the smallest tile: one window of one block of channels."""
+    return any(_candidates(problem, chip))
 
 
 def _sizes(length: int, unit: int, most: int) -> list[int]:
