@@ -83,12 +83,12 @@ def _bias(node: Node) -> Array:
     """The cube multiplies the stored integers, so the input's zero point goes into the bias."""
     _, weights, bias = node.inputs
     assert bias.data is not None
-    row = np.broadcast_to(bias.data, weights.shape[:1])
+    row: Array = np.broadcast_to(bias.data, weights.shape[:1])
     if not node.attrs["input_zp"]:
         return row.astype(INT32 if bias.dtype == INT32 else FLOAT32)
     assert weights.data is not None
     shares: Array = node.attrs["input_zp"] * weights.data.sum(axis=(1, 2, 3), dtype=INT64)
-    return (row - shares).astype(INT32)
+    return np.asarray(row - shares).astype(INT32)
 
 
 def _weights(context: Context, node: Node, first: int, count: int, as_matrix: bool) -> Tile:
