@@ -11,11 +11,13 @@ _TILE_TEXT = (
     rb"(?i)[\xef\xbb\xbf\xff\xfe]{0,3}(?:[\s\0]|;[^\r\n]*+)*+"
     rb"(?:\.\0?c\0?h\0?i\0?p|(?<=[^\0]{512}))"
 )
+# PyPTO's program.json, by its first key. It is read as a tile program.
+_PYPTO_JSON = rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:curr_funcmagic|enable_cvfuse|entryhash|functions)"'
 # The target, the module with its MACHINE, its format and extension, and how its files begin.
 _MACHINES = (
     ("stackvm", "stackvm", "kmodel", rb"LDMK"),
     ("v0", "v0", "emod", rb"....EMOD"),
-    ("ascend", "ascend.machine", "tile", _TILE_TEXT),
+    ("ascend", "ascend.machine", "tile", _TILE_TEXT + b"|" + _PYPTO_JSON),
 )
 TARGET_OF = {format: target for target, _, format, _ in _MACHINES}
 BEGINNINGS = {format: beginning for _, _, format, beginning in _MACHINES}

@@ -70,6 +70,13 @@ def test_reductions(key, type_name):
     assert_same(y, each(JOINS[key], a.dtype, a, b), zero_signs=False)
 
 
+def test_a_pair_keeps_what_a_smaller_part_does_not_reach():
+    a, b = np.float32([[1, 2, 3], [4, 5, 6]]), np.float32([[10], [20]])
+    assert execute("PAIRSUM", tile(a.dtype, a.shape), a, b)[0].tolist() == [[11, 2, 3], [24, 5, 6]]
+    with pytest.raises(FormatError, match="b must fit"):
+        execute("PAIRSUM", tile(a.dtype, b.shape), b, a)
+
+
 def test_a_sum_is_rounded_once():
     assert execute("ROWSUMLINE", tile(np.float16, [1, 1]), np.ones((3000, 1), np.float16)) == [3000]
 

@@ -47,6 +47,22 @@ def _reducing(join: np.ufunc) -> Compute:
     return compute
 
 
+def _pairing(join: np.ufunc) -> Compute:
+    def compute(it: Instruction, a: Array, b: Array) -> Array:
+        both = tuple(map(slice, b.shape))
+        a[both] = join(a[both], b)
+        return a
+
+    return compute
+
+
+def _need_whole_and_part(chip: Chip, it: Instruction) -> None:
+    a, b = it.inputs
+    rules.need_shape(a, "a", it.output.shape)
+    if len(b.shape) != len(a.shape) or np.greater(b.shape, a.shape).any():
+        raise FormatError(f"b must fit in the shape {list(a.shape)}, unlike {list(b.shape)}")
+
+
 def _reduced_shape(it: Instruction) -> Shape:
     shape = it.inputs[0].shape
     if "axis" in it.attrs and rules.checked_axis(it) == len(shape) - 1:
@@ -97,10 +113,11 @@ def _folds(key: str) -> Iterator[Opcode]:
     yield row(
         f"PAIR{key}",
         _FAMILY,
-        f"The {word} of a and b, which are two parts' results of one reduction.",
-        rules.applying(join),
+        f"The {word} of a and b, which are two parts' results of one reduction. Where b is"
+        " smaller, the rest is a.",
+        _pairing(join),
         costs.vector("add"),
-        (rules.keeps(line_types), rules.need_one_shape),
+        (rules.keeps(line_types), _need_whole_and_part),
         inputs=2,
     )
 
