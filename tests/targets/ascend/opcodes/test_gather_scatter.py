@@ -201,7 +201,7 @@ def test_only_the_chosen_rows_are_touched(seed):
     rows = np.random.default_rng(seed).integers(0, 40, 12, I32)
     execution, touched = Execution(program, [numbers(40, 8), rows]), {"read": set(), "write": set()}
     while execution.upcoming() is not None:
-        for how, space, each, _ in execution.advance():
+        for how, space, each, *_ in execution.advance():
             if space.memory == "GM" and each.dtype == F32:
                 starts, length = each.runs()
                 touched[how].update((starts[:, None] + np.arange(length)).ravel() % 4096)

@@ -142,7 +142,7 @@ def _executed(execution: Execution) -> tuple[Ordering, dict[int, Accesses]]:
     accesses: dict[int, Accesses] = defaultdict(list)
     signals: dict[tuple[int, int], list[int]] = defaultdict(list)  # by rank and address
     while (step := execution.upcoming()) is not None:
-        for how, space, tile, _ in execution.advance():
+        for how, space, tile, *_ in execution.advance():
             if space.memory != "GM":
                 continue
             accesses[step].append((tile, how in ("write", "signal")))
