@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from nnkiln.ir.graph import Graph, Node, Value
-from nnkiln.ir.types import Shape
+from nnkiln.ir.types import FLOAT32, INT32, Shape
 from nnkiln.passes.expansions.ranks import aligned
 
 
@@ -55,6 +56,22 @@ def works(chain: Graph, box: Box) -> list[Work]:
             for value, needed in found[-1].operands:
                 wanted.setdefault(value, {})[needed] = None
     return found[::-1]
+
+
+def scalar_of(value: Value) -> int | float | None:
+    """A constant that an instruction can hold."""
+    if value.data is None or value.data.size > 1 or value.dtype not in (INT32, FLOAT32):
+        return None
+    scalar: int | float = value.data.item()
+    return scalar
+
+
+def loads(todo: Sequence[Work]) -> list[Piece]:
+    """The largest comes last, so that the flag which announces it covers all the others."""
+    made = {work.result for work in todo}
+    read = dict.fromkeys(piece for work in todo for piece in work.operands if piece not in made)
+    stored = (piece for piece in read if scalar_of(piece.value) is None)
+    return sorted(stored, key=lambda piece: math.prod(piece.shape))
 
 
 def taps(work: Work, axis: int) -> Iterator[Tap]:

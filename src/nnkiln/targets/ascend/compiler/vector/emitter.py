@@ -8,11 +8,20 @@ from dataclasses import replace
 from typing import Any
 
 from nnkiln.ir.graph import Graph, Value
-from nnkiln.ir.types import FLOAT32, INT32, DType, Shape, is_float
+from nnkiln.ir.types import DType, Shape, is_float
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.compiler import views
 from nnkiln.targets.ascend.compiler.kernel import Kernel
-from nnkiln.targets.ascend.compiler.vector.demands import Box, Piece, Span, Work, taps, works
+from nnkiln.targets.ascend.compiler.vector.demands import (
+    Box,
+    Piece,
+    Span,
+    Work,
+    loads,
+    scalar_of,
+    taps,
+    works,
+)
 from nnkiln.targets.ascend.compiler.vector.forms import (
     FOLDS,
     FORMS,
@@ -24,22 +33,14 @@ from nnkiln.targets.ascend.opcodes import OPCODES
 from nnkiln.targets.ascend.tiles import Tile
 
 
-def scalar_of(value: Value) -> int | float | None:
-    """A constant that an instruction can hold."""
-    if value.data is None or value.data.size > 1 or value.dtype not in (INT32, FLOAT32):
-        return None
-    scalar: int | float = value.data.item()
-    return scalar
-
-
 def emit_task(
     chip: Chip, chain: Graph, boxes: Sequence[Box], source: Callable[[Value], Tile], target: Tile
 ) -> Kernel:
     """`source` gives the place in GM of an input or a constant."""
     task = _Task(chip, chain.outputs[0], source, copies=min(2, len(boxes)))
     for box in boxes:
-        task.start_tile()
-        for work in works(chain, box):
+        task.start_tile(loads(todo := works(chain, box)))
+        for work in todo:
             task.tiles[work.result] = _EMITTERS.get(work.node.op, _arithmetic)(task, work)
         result = Piece(chain.outputs[0], box)
         task.kernel.emit("UB_COPY_OUT", target.part(result.corner, result.shape), task.tile(result))
@@ -57,8 +58,10 @@ class _Task:
         self._loaded_before: dict[Piece, Tile] = {}
         self._names: dict[Hashable, int] = {}
 
-    def start_tile(self) -> None:
+    def start_tile(self, stored: Sequence[Piece]) -> None:
         self.tiles, self._loaded, self._loaded_before = {}, {}, self._loaded
+        for piece in stored:
+            self.tile(piece)
 
     def tile(self, piece: Piece) -> Tile:
         """What the tile before has loaded is used again."""

@@ -13,8 +13,7 @@ from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Shape
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import BLOCK, Chip
-from nnkiln.targets.ascend.compiler.vector.demands import Piece, Span, Work, works
-from nnkiln.targets.ascend.compiler.vector.emitter import scalar_of
+from nnkiln.targets.ascend.compiler.vector.demands import Piece, Span, Work, loads, works
 from nnkiln.targets.ascend.compiler.vector.forms import FOLDS, FORMS
 from nnkiln.targets.ascend.tiles import rounded_up
 
@@ -79,8 +78,7 @@ def _estimate(chip: Chip, chain: Graph, shape: Shape, box: Shape) -> Tiling | No
     turns = -(-tiles // tasks)
     middle = tuple(Span((n - size) // 2, size) for n, size in zip(shape, box, strict=True))
     todo, result = works(chain, middle), Piece(chain.outputs[0], middle)
-    read = {piece for work in todo for piece in work.operands} - {work.result for work in todo}
-    loaded = [piece for piece in read if scalar_of(piece.value) is None]
+    loaded = loads(todo)
     staged = min(turns, 2) * sum(map(_bytes, (*loaded, result)))
     if staged + _scratch_bytes(todo) > chip.capacities["UB"]:
         return None
