@@ -6,7 +6,7 @@ OUTSIDE := .conformance
 .PHONY: demo test lint format docs clean
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
-.PHONY: conformance-ascend-models conformance-ascend-timing
+.PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing
 
 demo: $(VENV)/has-nnkiln
 	$(BIN)/python -m nnkiln.demo
@@ -29,7 +29,8 @@ docs: $(VENV)/has-nnkiln
 	$(BIN)/python scripts/instruction_tables.py
 
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
-	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto
+	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
+	conformance-ascend-checker
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -54,6 +55,9 @@ conformance-v0: $(VENV)/has-test
 
 conformance-ascend-models: $(VENV)/has-nnkiln
 	$(BIN)/python conformance/ascend_models.py
+
+conformance-ascend-checker: $(VENV)/has-test
+	$(BIN)/python conformance/ascend_mutations.py --sample 50
 
 conformance-ascend-timing: $(VENV)/has-nnkiln
 	$(BIN)/python conformance/ascend_timing.py
