@@ -8,8 +8,8 @@ from nnkiln.targets.machine import Machine
 
 # Text in UTF-8 or UTF-16 that has .chip after any comments, or only comments as far as is looked.
 _TILE_TEXT = (
-    rb"(?i)[\xef\xbb\xbf\xff\xfe]{0,3}(?:[\s\0]|;[^\r\n]*+)*+"
-    rb"(?:\.\0?c\0?h\0?i\0?p|(?<=[^\0]{512}))"
+    rb"(?i)(?=.*[;.])[\xef\xbb\xbf\xff\xfe]{0,3}(?:[\s\0]|;[^\r\n]*+)*+"
+    rb"(?:\.\0?c\0?h\0?i\0?p|(?<=.{512}))"
 )
 # PyPTO's program.json, by its first key. It is read as a tile program.
 _PYPTO_JSON = rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:curr_funcmagic|enable_cvfuse|entryhash|functions)"'

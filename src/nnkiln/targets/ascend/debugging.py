@@ -41,10 +41,10 @@ class TileProcess:
         assert self._next
         written = self._written.setdefault(_core(self._next), {})
         touches = [t for t in self._execution.advance() if t.how in ("write", "signal")]
-        for number, (_, space, tile, _) in enumerate(touches):
-            written[f"wrote{number}"] = space, tile
-            if tile.buffer and tile.memory != "GM":
-                written[tile.buffer] = space, tile
+        for number, touch in enumerate(touches):
+            written[f"wrote{number}"] = touch.space, touch.tile
+            if touch.tile.buffer and touch.tile.memory != "GM":
+                written[touch.tile.buffer] = touch.space, touch.tile
         self._next = self._upcoming()
 
     def values(self) -> Mapping[str, Any]:
