@@ -16,6 +16,7 @@ from nnkiln.targets.ascend.checker import check
 from nnkiln.targets.ascend.chips import CHIPS
 from nnkiln.targets.ascend.compiler import compile_program
 from nnkiln.targets.ascend.simulator.execution import run
+from nnkiln.targets.ascend.verifier import verify
 from support.closeness import assert_same
 from support.core_cases import BF16, BOOL, CASES, F16, F32, I8, I16, I32, U8, U16
 
@@ -34,9 +35,9 @@ def chip_for(seed):
     return list(CHIPS.values())[seed % len(CHIPS)]
 
 
-def executed(graph, inputs, chip):
+def executed(graph, inputs, chip, checker=check):
     program = compile_program(graph, graph, chip)
-    assert not check(program, inputs=inputs)
+    assert not checker(program)
     return program, run(program, inputs, seed=1)
 
 
@@ -69,7 +70,7 @@ def test_core_cases(op):
         # A Fourier transform is a product, which the last chip's cube rounds to float16.
         chip = chip_for(number % 2 if "fft" in op else number)
         try:
-            _, results = executed(case.graph, case.inputs, chip)
+            _, results = executed(case.graph, case.inputs, chip, verify)
         except UnsupportedError as error:
             causes = [dtype.name for dtype in case.dtypes - VECTOR_TYPES]
             causes += [REASONS[op]] if op in REASONS else []
@@ -198,6 +199,12 @@ def test_windows_that_span_several_tiles(seed):
 def test_an_axis_that_no_tile_can_hold(op, shape):
     b, x = Builder(), any_integers(np.random.default_rng(0), I32, shape)[:, ::-1]
     agrees(b, b.op(op, b.input(I32, shape), axis=1), [x], CHIPS["kirin9030"])
+
+
+def test_a_sort_of_int32_keeps_ties_in_order():
+    random, b = np.random.default_rng(0), Builder()
+    x = random.choice(any_integers(random, I32, 150), (2, 3, 200))
+    agrees(b, b.op("argsort", b.input(I32, x.shape), count=120), [x], CHIPS["910b"])
 
 
 def softmax(shape):

@@ -9,7 +9,7 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.core.semantics.reduction import extremes_of_nothing
 from nnkiln.ir.graph import Node, Value
-from nnkiln.ir.types import FLOAT32, is_float
+from nnkiln.ir.types import FLOAT32, INT32, UINT32, is_float
 from nnkiln.passes.expansions import fourier, indexing, reductions, resizing
 from nnkiln.passes.expansions.movement import padded, resized, taken
 from nnkiln.targets.ascend.compiler.context import RULES
@@ -72,6 +72,43 @@ def channel_for_each_filter(b: Builder, node: Node) -> Value | None:
 def only_floats_are_sorted(b: Builder, node: Node) -> Value | None:
     (x,) = node.inputs
     return b.op(node.op, b.cast(x, FLOAT32), **node.attrs) if x.dtype.itemsize <= 2 else None
+
+
+@RULES.on("argsort")
+def sort_by_halves(b: Builder, node: Node) -> Value | None:
+    """Sorts keep ties in order, so one by the high half can follow one by the low half."""
+    (x,) = node.inputs
+    if x.dtype != INT32 or node.attrs["count"] == 1 or not node.output.type.size:
+        return None
+    length = x.shape[-1]
+    rows = b.reshape(x, (x.type.size // length, length))
+
+    def ordered(values: Value, order: Value) -> Value:
+        return b.reshape(b.op("gather", b.reshape(values, (*rows.shape, 1)), order), order.shape)
+
+    first = b.op(node.op, b.cast(b.op("bitwise_and", rows, 0xFFFF), FLOAT32), count=length)
+    high = b.cast(b.op("arithmetic_right_shift", ordered(rows, first), 16), FLOAT32)
+    return b.reshape(ordered(first, b.op(node.op, high, **node.attrs)), node.output.shape)
+
+
+@RULES.on("add", "sub", "mul", "equal", "select", "logical_left_shift", "logical_right_shift")
+@RULES.on("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "clz", "reduce_sum")
+def the_same_bits_as_int32(b: Builder, node: Node) -> Value | None:
+    if node.inputs[-1].dtype != UINT32:
+        return None
+    signed = (b.op("bitcast", x, dtype=INT32) if x.dtype == UINT32 else x for x in node.inputs)
+    result = b.op(node.op, *signed, **node.attrs)
+    return b.op("bitcast", result, dtype=UINT32) if node.output.dtype == UINT32 else result
+
+
+@RULES.on("cast")
+def cast_by_way_of_int32(b: Builder, node: Node) -> Value | None:
+    (x,), dtype = node.inputs, node.output.dtype
+    if dtype == UINT32 and not is_float(x.dtype):
+        return x if x.dtype == dtype else b.op("bitcast", b.cast(x, INT32), dtype=dtype)
+    if x.dtype == UINT32 and not is_float(dtype) and dtype.itemsize <= 4:
+        return b.cast(b.op("bitcast", x, dtype=INT32), dtype)
+    return None
 
 
 @RULES.on("reverse")
