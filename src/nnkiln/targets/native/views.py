@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from nnkiln.ir.types import Array, DType, Shape
+from nnkiln.targets.strides import reshaped_strides
 
 
 class Space(Enum):
@@ -128,20 +129,7 @@ class View:
 
     def reshaped(self, shape: Shape) -> View | None:
         """None if no strides can walk the elements in that shape."""
-        if 0 in shape:
-            return replace(self, shape=shape, strides=(0,) * len(shape))
-        axes = [
-            (size, step) for size, step in zip(self.shape, self.strides, strict=True) if size > 1
-        ]
-        strides, left, step = [], 1, 0  # `left` elements remain, `step` apart
-        for size in reversed(shape):
-            while left % size:
-                outer_size, outer_step = axes.pop()
-                if left == 1:
-                    step = outer_step
-                elif outer_step != left * step:
-                    return None
-                left *= outer_size
-            strides.append(step if size > 1 else 0)
-            left, step = left // size, step * size
-        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+        if (steps := reshaped_strides(self.shape, self.strides, shape)) is None:
+            return None
+        strides = tuple(step if size > 1 else 0 for size, step in zip(shape, steps, strict=True))
+        return replace(self, shape=shape, strides=strides)

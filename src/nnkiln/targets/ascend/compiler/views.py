@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nnkiln.ir.types import Shape
 from nnkiln.targets.ascend.tiles import Tile
+from nnkiln.targets.strides import reshaped_strides
 
 
 def strides_of(tile: Tile) -> Shape:
@@ -30,21 +31,8 @@ def narrowed(tile: Tile, axis: int, start: int, size: int) -> Tile:
 
 def reshaped(tile: Tile, shape: Sequence[int]) -> Tile | None:
     """None if no strides can walk the elements in that shape."""
-    if 0 in shape:
-        return tile.viewed(shape, (0,) * len(shape))
-    axes = [axis for axis in zip(tile.shape, strides_of(tile), strict=True) if axis[0] > 1]
-    strides, left, step = [], 1, 1  # `left` elements remain, `step` apart
-    for size in reversed(shape):
-        while left % size:
-            outer_size, outer_step = axes.pop()
-            if left == 1:
-                step = outer_step
-            elif outer_step != left * step:
-                return None
-            left *= outer_size
-        strides.append(step)
-        left, step = left // size, step * size
-    return tile.viewed(shape, strides[::-1])
+    strides = reshaped_strides(tile.shape, strides_of(tile), shape)
+    return None if strides is None else tile.viewed(shape, strides)
 
 
 def merged(*tiles: Tile) -> list[Tile]:
