@@ -22,6 +22,7 @@ from nnkiln.targets.ascend.machine import to_bytes
 from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.opcodes.indexing import at, sliced
 from nnkiln.targets.ascend.program import Core, Task
+from nnkiln.targets.ascend.verifier import MOST_RANKS
 
 LARGEST_PIECE = 4096  # elements, so that a few fit in UB
 
@@ -97,6 +98,8 @@ def main():
     options = parser.parse_args()
     if min(options.ranks, options.length) < 1:
         parser.error("--ranks and --length must be positive")
+    if options.ranks > MOST_RANKS:
+        parser.error(f"--ranks must be at most {MOST_RANKS}")
 
     model = nnkiln.load(to_bytes(build(options.ranks, options.length, options.chip)))
     if options.save:

@@ -24,6 +24,7 @@ from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.opcodes.experts import FLAG_WORDS
 from nnkiln.targets.ascend.opcodes.indexing import at, sliced
 from nnkiln.targets.ascend.program import Core, Task
+from nnkiln.targets.ascend.verifier import MOST_RANKS
 
 EXPERTS = 2  # on each rank
 TOP_K = 2  # experts for each token
@@ -153,6 +154,8 @@ def main():
     options = parser.parse_args()
     if min(options.ranks, options.tokens) < 1:
         parser.error("--ranks and --tokens must be positive")
+    if options.ranks > MOST_RANKS:
+        parser.error(f"--ranks must be at most {MOST_RANKS}")
 
     model = nnkiln.load(to_bytes(build(options.ranks, options.tokens, options.chip)))
     if options.save:

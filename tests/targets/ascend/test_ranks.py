@@ -130,3 +130,11 @@ def test_the_documented_program_and_its_deadlock():
     with pytest.raises(Deadlock) as caught:
         run(without(program, 0, "SHMEM_SIGNAL"), [np.ones((2, 8), np.float32)])
     assert str(caught.value) == report
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "mixture_of_experts"])
+def test_an_example_refuses_too_many_ranks_before_it_builds_them(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--ranks", "2000"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(EXAMPLES / f"{name}.py", run_name="__main__")
+    assert "--ranks must be at most 1024" in capsys.readouterr().err

@@ -26,7 +26,7 @@ from nnkiln.targets.ascend.tiles import Tile, bits, split
 from nnkiln.targets.machine import Finding, Limits
 
 _MOST_AXES = 16
-_MOST_RANKS = 1024
+MOST_RANKS = 1024
 _LARGEST = 1 << 48  # of a stride or a size, so that offsets fit 64 bits
 _MOVERS = ("MTE1", "MTE2", "MTE3", "FIX")
 _OF_VECTOR_CORES = ("UB", "VECTOR_REG")
@@ -126,8 +126,8 @@ def _check_tensor(tensor: Tensor, limits: Limits) -> None:
 
 
 def _check_program(program: Program, limits: Limits) -> None:
-    if not 1 <= program.ranks <= _MOST_RANKS:
-        raise FormatError(f"there may be 1 to {_MOST_RANKS} ranks, not {program.ranks}")
+    if not 1 <= program.ranks <= MOST_RANKS:
+        raise FormatError(f"there may be 1 to {MOST_RANKS} ranks, not {program.ranks}")
     if program.gm_bytes > (capacity := program.chip.capacities["GM"]):
         raise FormatError(f"the tensors need {program.gm_bytes} bytes of GM, which has {capacity}")
     _check_bytes(program.ranks * program.gm_bytes, limits)
