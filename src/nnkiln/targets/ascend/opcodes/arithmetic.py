@@ -88,7 +88,7 @@ _OPERATIONS = {
     "mod": Operation(np.fmod, FLOATS, _DIVISION,
                      "What is left of {a} on division by {b}, signed like the dividend"),
     "gcd": Operation(np.gcd, Types("i8 u8 i16 i32"), _SOFTWARE,
-                     "The greatest common divisor of {a} and {b}"),
+                     "The largest integer that divides both {a} and {b}"),
     "pow": Operation(_power, _POWERS, _SOFTWARE, "Raises {a} to the power of {b}"),
     "and": Operation(np.bitwise_and, BITS, _BITWISE, "The bits set in both {a} and {b}"),
     "or": Operation(np.bitwise_or, BITS, _BITWISE, "The bits set in {a} or {b}"),

@@ -268,7 +268,7 @@ enter(
          "GM:i32:E UB?", _TOTALS, perform=_count_by_expert, cost=_loop_over(0)),
     _row("MOE_DISTRIBUTED_COMBINE_SEND",
          "Takes packed rows, their origins and the counts [E]. Writes each row to its origin's "
-         "place in a window [T, K, H], and adds 1 to that token's signal in another, [T].",
+         "place in a window [T, K, H], and counts it in a window of signals [T].",
          f"GM:x:T,K,H GM:i32:T {_SCRATCH}", f"{_PACKED} GM|UB:i32:E",
          perform=_send_back, cost=_loop_over(1)),
     _row("MOE_DISTRIBUTED_COMBINE_RECEIVE",

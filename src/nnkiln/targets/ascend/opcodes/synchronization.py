@@ -66,7 +66,7 @@ enter(
         "ALL",
         "",
         "",
-        "Waits until every pipe of the core has drained.",
+        "Later work on any pipe starts only after all that this core issued before.",
         is_inferred=True,
         sync="barrier",
     ),
