@@ -222,14 +222,14 @@ def load(source: Source, dialect: str | None = None) -> Model:
     So is the nncase release that wrote a .kmodel, unless `dialect` names it.
     """
     if isinstance(source, bytes | bytearray | memoryview):
-        name, data = "<bytes>", bytes(source)
+        name, data, folder = "<bytes>", bytes(source), None
     elif isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
-        name, data = path.name, _read_file(path)
+        name, data, folder = path.name, _read_file(path), path.parent
     else:
         raise FormatError(f"a model is given as a path or as bytes, not as {type(source).__name__}")
     with _naming(name):
-        format, module, code = files.read(data, dialect)
+        format, module, code = files.read(data, dialect, folder)
     return Model(name, format, module, code=code)
 
 

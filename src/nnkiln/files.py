@@ -58,11 +58,13 @@ def format_of(path: Path) -> str:
     return formats.format_of(path, TARGET_OF)
 
 
-def read(data: bytes, dialect: str | None = None) -> tuple[str, Module, Code | None]:
+def read(
+    data: bytes, dialect: str | None = None, folder: Path | None = None
+) -> tuple[str, Module, Code | None]:
     format = identify(data)
     check_dialect(dialect, format)
     if format not in TARGET_OF:
-        return *formats.read(data), None
+        return *formats.read(data, folder), None
     target = TARGET_OF[format]
     contents = machine_for(target).read(data, Options(dialect))
     return format, contents.module, Code(target, data, dialect, contents.obstacle, contents.details)

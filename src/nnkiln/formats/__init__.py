@@ -37,6 +37,12 @@ def _read_vgf(data: bytes) -> Module:
     return to_module(read_vgf(data))
 
 
+def _read_onnx(data: bytes, folder: Path | None = None) -> Module:
+    from nnkiln.formats.onnx.operators import read_translatable
+
+    return read_translatable(data, folder)
+
+
 # The name of each format, how its files begin, and its reader.
 _READERS: dict[str, tuple[bytes, Callable[[bytes], Module]]] = {
     "tflite": (rb"....TFL3", functools.partial(read_module, dialect=TFLITE)),
@@ -44,6 +50,7 @@ _READERS: dict[str, tuple[bytes, Callable[[bytes], Module]]] = {
     "tosa": (rb"....TOSA", _read_tosa),
     "spv": (rb"\x03\x02\x23\x07|\x07\x23\x02\x03", _read_spv),
     "vgf": (rb"VGF1", _read_vgf),
+    "onnx": (rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", _read_onnx),
 }
 
 _DIALECTS = {"tflite": TFLITE, "circle": CIRCLE}
@@ -58,7 +65,6 @@ _WRITTEN = (*_DIALECTS, *TOSA_FORMATS)
 # How the files begin that get mistaken for a model. The first match names a file.
 _OTHER_FILES = {
     rb"\Z": "empty",
-    rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model",
     rb"GGUF": "a GGUF model",
     rb"\x89HDF": "an HDF5 file, perhaps a Keras model; convert it first",
     rb"\x80[\x02-\x05]": "a Python pickle, perhaps a PyTorch model; convert it first",
@@ -75,9 +81,14 @@ _OTHER_FILES = {
 _TELLING_BYTES = 512
 
 
-def read(data: bytes) -> tuple[str, Module]:
-    """The name of a file's format, which is told from the content, and all that it holds."""
+def read(data: bytes, folder: Path | None = None) -> tuple[str, Module]:
+    """The name of a file's format, which is told from the content, and all that it holds.
+
+    `folder` is the file's own, where an ONNX model may keep its weights.
+    """
     name = identify(data)
+    if name == "onnx":
+        return name, _read_onnx(data, folder)
     _, reader = _READERS[name]
     return name, reader(data)
 

@@ -25,6 +25,8 @@ UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+# Of a tensor whose type the file leaves to be found.
+UNKNOWN: DType = np.dtype("V0")
 
 # These come from ml_dtypes, which is imported only when a model uses one.
 SMALL_FLOAT_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")

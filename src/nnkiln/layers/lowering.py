@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Graph, Node, Value, constant
-from nnkiln.ir.types import Array, Shape, TensorType
+from nnkiln.ir.types import Array, DType, Shape, TensorType
 from nnkiln.layers.blockers import Blocker, blockers_of, describe, interface_blockers
 from nnkiln.layers.scope import Handle, Lowered, NewVariable, NodeError, Scope, check_size
 from nnkiln.layers.table import Sized, ValueNeeded, core_dtype
@@ -26,6 +26,7 @@ class Remainder:
     needed: tuple[int, ...] = ()  # the inputs whose values, and not only shapes, must be known
     known: Mapping[Value, Lowered] = field(default_factory=dict)  # constants and handles
     initials: Mapping[str, Array] = field(default_factory=dict)
+    dtypes: tuple[DType, ...] | None = None  # of the inputs, after a stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +75,13 @@ def lower_stage(
 ) -> Stage:
     graph, seen = source.graph, set[Graph]()
     found = {node: list(blockers_of(node, seen)) for node in graph.nodes}
-    blockers = [*interface_blockers(graph), *(each for of in found.values() for each in of)]
+    blockers = [*interface_blockers(graph)] if source.dtypes is None else []
+    blockers += (each for of in found.values() for each in of)
     scope = Scope(Builder(), rounding, dict(source.initials), dict(source.known))
-    for value, shape in zip(graph.inputs, shapes, strict=True):
-        check_size(TensorType(value.dtype, shape), f"input {value.name!r}")
-        scope.values[value] = scope.builder.input(core_dtype(value.dtype), shape, value.name)
+    dtypes = source.dtypes or [value.dtype for value in graph.inputs]
+    for value, dtype, shape in zip(graph.inputs, dtypes, shapes, strict=True):
+        check_size(TensorType(dtype, shape), f"input {value.name!r}")
+        scope.values[value] = scope.builder.input(core_dtype(dtype), shape, value.name)
     for position, array in zip(source.needed, needed, strict=True):
         scope.values[graph.inputs[position]] = constant(array.copy())
     scope.pending.extend(node for node in graph.nodes if not found[node])
@@ -147,9 +150,14 @@ def _remainder(scope: Scope, graph: Graph, stop: ValueNeeded) -> Remainder:
     inputs = tuple(x for x in live if x not in known)
     needed = _needed(nodes[0], {x: live[x] for x in inputs}, stop)
     positions = tuple(i for i, x in enumerate(inputs) if x in needed)
-    return Remainder(
-        Graph(inputs, nodes, graph.outputs, graph.name), positions, known, scope.initials
+    held = (live[x] for x in inputs)
+    dtypes = tuple(
+        x.value.dtype if isinstance(x, Sized) else x.dtype
+        for x in held
+        if not isinstance(x, Handle)
     )
+    rest = Graph(inputs, nodes, graph.outputs, graph.name)
+    return Remainder(rest, positions, known, scope.initials, dtypes)
 
 
 def _is_known(lowered: Lowered) -> bool:

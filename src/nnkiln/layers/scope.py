@@ -12,7 +12,7 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value, constant
-from nnkiln.ir.types import Array, TensorType
+from nnkiln.ir.types import UNKNOWN, Array, TensorType
 from nnkiln.layers.table import (
     LAYER_OPS,
     Layer,
@@ -104,7 +104,7 @@ class Scope:
         self.builder.origin = node.origin
         try:
             structural = STRUCTURAL_OPS.get(node.op)
-            results = structural(self, node) if structural else self._apply(node)
+            results = structural(self, node) if structural else self.apply(node)
             if results is not None:
                 self._define(node, results)
         except (GraphError, UnsupportedError) as error:
@@ -146,19 +146,15 @@ class Scope:
         nodes.append(following(tuple(copies.get(y, y) for y in graph.outputs)))
         self.pending.extendleft(reversed(nodes))
 
-    def _apply(self, node: Node) -> Sequence[Lowered]:
+    def apply(self, node: Node) -> Sequence[Lowered]:
+        """What a layer op's results become."""
         op = LAYER_OPS[table_key(node)]
-        roles = list(op.operands)
-        if roles and roles[-1].endswith("..."):
-            roles[-1:] = [roles[-1].removesuffix("...")] * max(len(node.inputs) - len(roles) + 1, 1)
-        if len(node.inputs) > len(roles):
-            raise GraphError(f"it has {len(node.inputs)} operands, but takes {len(roles)}")
+        roles = roles_of(node, op.operands)
         counts = {len(types.results) for types in op.types}
         repeats = any(name.endswith("...") for types in op.types for name in types.results)
         if not node.outputs or (len(node.outputs) not in counts and not repeats):
             raise GraphError(f"it has {len(node.outputs)} results, but gives {min(counts)}")
-        inputs = (*node.inputs, *[ABSENT] * (len(roles) - len(node.inputs)))
-        operands = list(map(self._operand, roles, inputs))
+        operands = [None if x is ABSENT else self._operand(role, x) for role, x in roles]
         options = {name: next(iter(choices)) for name, choices in op.choices.items()} | dict(
             node.attrs
         )
@@ -167,15 +163,11 @@ class Scope:
         results = op.lower(layer, *operands)
         return [results] if isinstance(results, Value | Sized) else results
 
-    def _operand(self, role: str, value: Value) -> Operand | None:
-        if value is ABSENT:
-            if not role.endswith("?"):
-                raise GraphError(f"the {role} is missing")
-            return None
+    def _operand(self, role: str, value: Value) -> Operand:
         lowered = self.lookup(value)
         variable = lowered.name if isinstance(lowered, Handle) else None
         quantization = value.type.quantization
-        return Operand(role.rstrip("?"), value.dtype, quantization, self.tensor(value), variable)
+        return Operand(role, value.dtype, quantization, self.tensor(value), variable)
 
     def _define(self, node: Node, results: Sequence[Lowered]) -> None:
         if len(results) != len(node.outputs):
@@ -184,13 +176,27 @@ class Scope:
             if not isinstance(result, Handle):
                 tensor = result.value if isinstance(result, Sized) else result
                 check_size(tensor.type, "output")
-                if tensor.dtype != core_dtype(declared.dtype):
+                if declared.dtype != UNKNOWN and tensor.dtype != core_dtype(declared.dtype):
                     raise GraphError(
                         f"{declared.name!r} is {declared.dtype}, but is given {tensor.type}"
                     )
             elif not declared.dtype.hasobject and node.op != "VARIABLE":
                 raise GraphError(f"{declared.name!r} is {declared.dtype}, but is given a handle")
             self.values[declared] = result
+
+
+def roles_of(node: Node, operands: Sequence[str]) -> list[tuple[str, Value]]:
+    """Each operand's role and value. A role with "?" may be absent, and "..." repeats the last."""
+    roles = list(operands)
+    if roles and roles[-1].endswith("..."):
+        roles[-1:] = [roles[-1].removesuffix("...")] * max(len(node.inputs) - len(roles) + 1, 1)
+    if len(node.inputs) > len(roles):
+        raise GraphError(f"it has {len(node.inputs)} operands, but takes {len(roles)}")
+    pairs = list(zip(roles, (*node.inputs, *[ABSENT] * len(roles)), strict=False))
+    for role, value in pairs:
+        if value is ABSENT and not role.endswith("?"):
+            raise GraphError(f"the {role} is missing")
+    return [(role.rstrip("?"), value) for role, value in pairs]
 
 
 def identity(inputs: Iterable[Value], outputs: Iterable[Value], origin: Origin | None) -> Node:

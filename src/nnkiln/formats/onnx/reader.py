@@ -1,0 +1,262 @@
+"""Reads an ONNX file into a graph that says what the file says.
+
+Its ops are spelt `onnx.Conv` and `onnx.com.microsoft.QLinearAdd`, and each has the attribute
+`opset`. Constants are folded, and the model's own functions are expanded. A subgraph's uses of the
+tensors around it become its last inputs and its node's last operands; `captured` counts them.
+Types other than those of the inputs and outputs are found in translation.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnkiln.errors import FormatError, GraphError, UnsupportedError, within
+from nnkiln.formats.onnx import schema
+from nnkiln.formats.onnx.protobuf import Message
+from nnkiln.formats.onnx.tensors import declared_type, sparse_array, stored_array
+from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value, constant
+from nnkiln.ir.module import Module
+from nnkiln.ir.types import FLOAT32, UNKNOWN, Array, TensorType
+from nnkiln.layers.scope import identity
+
+PREFIX = "onnx."
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+_MOST_NESTING = 32
+_MOST_NODES = 250_000  # with each call of a function expanded
+_UNTYPED = TensorType(UNKNOWN, (), unknown_rank=True)
+
+
+def read_module(data: bytes, folder: Path | None = None) -> Module:
+    model = Message(memoryview(data), schema.MODEL)
+    if not model.has("graph"):
+        raise FormatError("the file is damaged or cut short: it holds no graph")
+    functions = model.messages("functions", schema.FUNCTION)
+    reader = _Reader(folder, {_function_key(each, "name"): each for each in functions})
+    graph = reader.main_graph(model.message("graph", schema.GRAPH), _opsets(model))
+    entries = model.messages("metadata_props", schema.ENTRY)
+    metadata = {entry.string("key"): bytes(entry.chunk("value")) for entry in entries}
+    return Module(graph, metadata=metadata, description=model.string("doc_string"))
+
+
+def read_function(data: bytes, caller: Node, opsets: Mapping[str, int]) -> Graph:
+    """The body of one of ONNX's own functions, with an input for each operand that is present."""
+    inputs = [x if x is ABSENT else Value(_UNTYPED) for x in caller.inputs]
+    place = _Place(opsets, {}, [], origin=caller.origin)
+    function = Message(memoryview(data), schema.FUNCTION)
+    outputs = _Reader(None, {}).call(function, inputs, caller.attrs, place)
+    present = tuple(x for x in inputs if x is not ABSENT)
+    return Graph(present, tuple(place.nodes), tuple(outputs))
+
+
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """Where nodes are being read: a graph, or the body of a function."""
+
+    opsets: Mapping[str, int]
+    values: MutableMapping[str, Value]
+    nodes: list[Node]
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # the attributes of the call
+    origin: Origin | None = None  # the call
+    subgraph: int = 0
+    depth: int = 0
+
+    def value(self, name: str) -> Value:
+        if name and name not in self.values:
+            raise GraphError(f"it reads {name!r}, which nothing before it defines")
+        return self.values[name] if name else ABSENT
+
+    def nested(self, **changes: Any) -> _Place:
+        if self.depth >= _MOST_NESTING:
+            raise GraphError(f"subgraphs and functions are nested over {_MOST_NESTING} deep")
+        return replace(self, depth=self.depth + 1, **changes)
+
+
+class _Reader:
+    def __init__(self, folder: Path | None, functions: Mapping[tuple[str, ...], Message]) -> None:
+        self._folder, self._functions = folder, functions
+        self._subgraphs, self._nodes = itertools.count(1), itertools.count(1)
+
+    def main_graph(self, graph: Message, opsets: Mapping[str, int]) -> Graph:
+        place = _Place(opsets, {}, [])
+        body = self._graph(graph, place)
+        declared = graph.messages("output", schema.VALUE_INFO)
+        outputs = tuple(Value(declared_type(each), each.string("name")) for each in declared)
+        nodes = (*body.nodes, identity(body.outputs, outputs, None))
+        return replace(body, nodes=nodes, outputs=outputs).pruned()
+
+    def call(
+        self, function: Message, inputs: Sequence[Value], attrs: Mapping[str, Any], place: _Place
+    ) -> list[Value]:
+        names = function.strings("input")
+        if len(inputs) > len(names):
+            raise GraphError(f"it has {len(inputs)} operands, but takes {len(names)}")
+        defaults = dict(
+            self._attributes(function.messages("attribute_proto", schema.ATTRIBUTE), place)
+        )
+        inner = place.nested(
+            opsets={**place.opsets, **_opsets(function)},
+            values=dict(itertools.zip_longest(names, inputs, fillvalue=ABSENT)),
+            arguments={**defaults, **attrs},
+        )
+        self._add_nodes(function.messages("node", schema.NODE), inner)
+        return list(map(inner.value, function.strings("output")))
+
+    def _graph(self, graph: Message, place: _Place) -> Graph:
+        stored = dict(self._initializers(graph))
+        # Old files list their weights among the inputs too.
+        declared = graph.messages("input", schema.VALUE_INFO)
+        inputs = tuple(
+            Value(_UNTYPED if place.depth else declared_type(each), each.string("name"))
+            for each in declared
+            if place.depth or each.string("name") not in stored
+        )
+        place.values.update({name: constant(array, name=name) for name, array in stored.items()})
+        place.values.update({x.name: x for x in inputs})
+        self._add_nodes(graph.messages("node", schema.NODE), place)
+        with within("the graph's output"):
+            names = (each.string("name") for each in graph.messages("output", schema.VALUE_INFO))
+            outputs = tuple(map(place.value, names))
+        return Graph(inputs, tuple(place.nodes), outputs, graph.string("name") or "main")
+
+    def _initializers(self, graph: Message) -> Iterator[tuple[str, Array]]:
+        for tensor in graph.messages("initializer", schema.TENSOR):
+            yield tensor.string("name"), stored_array(tensor, self._folder)
+        for sparse in graph.messages("sparse_initializer", schema.SPARSE_TENSOR):
+            name = sparse.message("values", schema.TENSOR).string("name")
+            yield name, sparse_array(sparse, self._folder)
+
+    def _add_nodes(self, nodes: Sequence[Message], place: _Place) -> None:
+        for index, node in enumerate(nodes):
+            if next(self._nodes) > _MOST_NODES:
+                raise GraphError(f"with its functions expanded it has over {_MOST_NODES:,} nodes")
+            origin = place.origin or Origin(index, node.string("op_type"), place.subgraph)
+            with within(str(Origin(index, node.string("op_type"), place.subgraph))):
+                names, results = node.strings("output"), self._node(node, place, origin)
+                if any(names[len(results) :]):
+                    raise GraphError(f"it has {len(names)} results, but gives {len(results)}")
+            place.values.update(zip(names, results, strict=False))
+
+    def _node(self, node: Message, place: _Place, origin: Origin) -> Sequence[Value]:
+        inputs, names = list(map(place.value, node.strings("input"))), node.strings("output")
+        attrs = dict(self._attributes(node.messages("attribute", schema.ATTRIBUTE), place))
+        domain, op, _ = key = _function_key(node, "op_type")
+        if key in self._functions:
+            return self.call(self._functions[key], inputs, attrs, replace(place, origin=origin))
+        if (domain, op) == ("", "Constant"):
+            return [constant(_constant_array(attrs), name="".join(names[:1]))]
+        if domain not in place.opsets:
+            raise GraphError(f"the model does not import the domain {domain or 'ai.onnx'!r}")
+        subgraphs, captured = _closed({k: x for k, x in attrs.items() if isinstance(x, Graph)})
+        attrs |= subgraphs | {"opset": place.opsets[domain]}
+        attrs |= {"captured": len(captured)} if subgraphs else {}
+        outputs = tuple(Value(_UNTYPED, name) for name in names)
+        spelt = PREFIX + ".".join(filter(None, (domain, op)))
+        place.nodes.append(Node(spelt, (*inputs, *captured), outputs, attrs, origin))
+        return outputs
+
+    def _attributes(
+        self, attributes: Sequence[Message], place: _Place
+    ) -> Iterator[tuple[str, Any]]:
+        for attribute in attributes:
+            name = attribute.string("name")
+            if not attribute.has("ref_attr_name"):
+                yield name, self._attribute(attribute, place)
+            elif attribute.string("ref_attr_name") in place.arguments:
+                yield name, place.arguments[attribute.string("ref_attr_name")]
+
+    def _attribute(self, attribute: Message, place: _Place) -> Any:
+        """A tensor becomes its type, its shape and its bytes. Old files do not give the kind."""
+        present = next(filter(attribute.has, schema.ATTRIBUTE_FIELDS.values()), None)
+        match kind := schema.ATTRIBUTE_FIELDS.get(attribute.integer("type"), present):
+            case "i":
+                return attribute.integer(kind)
+            case "f":
+                return [0.0, *attribute.floats(kind, FLOAT32).tolist()][-1]
+            case "s":
+                return attribute.string(kind)
+            case "ints":
+                return tuple(attribute.integers(kind).tolist())
+            case "floats":
+                return tuple(attribute.floats(kind, FLOAT32).tolist())
+            case "strings":
+                return tuple(attribute.strings(kind))
+            case "t":
+                return _spelt(stored_array(attribute.message(kind, schema.TENSOR), self._folder))
+            case "sparse_tensor":
+                return _spelt(
+                    sparse_array(attribute.message(kind, schema.SPARSE_TENSOR), self._folder)
+                )
+            case "g":
+                values = ChainMap({}, place.values)
+                inner = place.nested(values=values, nodes=[], subgraph=next(self._subgraphs))
+                return self._graph(attribute.message(kind, schema.GRAPH), inner).pruned()
+        return None
+
+
+def attribute_array(attribute: Any) -> Array:
+    match attribute:
+        case (np.dtype() as dtype, tuple() as shape, bytes() as data):
+            return (
+                np.full(shape, "", object)
+                if dtype.hasobject
+                else np.frombuffer(data, dtype).reshape(shape)
+            )
+    raise GraphError("its value is not a tensor")
+
+
+def _spelt(array: Array) -> tuple[Any, ...]:
+    return array.dtype, array.shape, b"" if array.dtype.hasobject else array.tobytes()
+
+
+def _constant_array(attrs: Mapping[str, Any]) -> Array:
+    for name, value in attrs.items():
+        if name in ("value", "sparse_value"):
+            return attribute_array(value)
+        for kind, dtype in (("float", "float32"), ("int", "int64"), ("string", "object")):
+            items = value if isinstance(value, tuple) else (value,)
+            is_of_kind = kind == "string" or all(type(item).__name__ == kind for item in items)
+            if name.removesuffix("s") == f"value_{kind}" and is_of_kind:
+                return np.array(value, dtype)
+    raise GraphError("it has no value")
+
+
+def _closed(graphs: Mapping[str, Graph]) -> tuple[dict[str, Graph], list[Value]]:
+    """The graphs with all that they take from around them as more inputs, and what that is."""
+    captured: dict[Value, None] = {}
+    for graph in graphs.values():
+        defined = {*graph.inputs, *(y for node in graph.nodes for y in node.outputs)}
+        used = (*(x for node in graph.nodes for x in node.inputs), *graph.outputs)
+        captured.update(dict.fromkeys(x for x in used if x.data is None and x not in defined))
+    closed = {}
+    for name, graph in graphs.items():
+        own = {x: Value(_UNTYPED, x.name) for x in captured}
+        nodes = (replace(n, inputs=tuple(own.get(x, x) for x in n.inputs)) for n in graph.nodes)
+        outputs = tuple(own.get(y, y) for y in graph.outputs)
+        closed[name] = Graph((*graph.inputs, *own.values()), tuple(nodes), outputs, graph.name)
+    return closed, list(captured)
+
+
+def _function_key(message: Message, name: str) -> tuple[str, ...]:
+    return _domain(message), message.string(name), message.string("overload")
+
+
+def _domain(message: Message) -> str:
+    return "" if message.string("domain") == "ai.onnx" else message.string("domain")
+
+
+def _opsets(message: Message) -> dict[str, int]:
+    imports = message.messages("opset_import", schema.OPSET)
+    opsets = {_domain(each): each.integer("version") for each in imports}
+    if opsets.get("", NEWEST_OPSET) > NEWEST_OPSET:
+        raise UnsupportedError(
+            "the model needs what nnkiln does not support:",
+            [f"opset {opsets['']}, which is newer than {NEWEST_OPSET}"],
+        )
+    return opsets

@@ -1,0 +1,123 @@
+"""The types and the stored data of ONNX's tensors."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+
+from nnkiln.errors import FormatError, within
+from nnkiln.formats.onnx import schema
+from nnkiln.formats.onnx.protobuf import Message
+from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, Array, DType, Shape, TensorType
+from nnkiln.layers.scope import check_size
+
+_OBJECT: DType = np.dtype(object)  # strings, sequences, maps and optionals
+_EXTERNAL = 1
+_MOST_AXES = 32
+
+
+def element_type(code: int) -> DType:
+    if code not in schema.ELEMENT_TYPES:
+        raise FormatError(f"{code} stands for no element type")
+    name = schema.ELEMENT_TYPES[code]
+    if name not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")  # which is slow, and teaches NumPy the name
+    return np.dtype(name)
+
+
+def declared_type(value_info: Message) -> TensorType:
+    """A free axis gets the size 1, since the file suggests none."""
+    kind = value_info.message("type", schema.TYPE)
+    if not kind.has("tensor_type"):
+        return TensorType(_OBJECT, (), unknown_rank=True)
+    tensor = kind.message("tensor_type", schema.TENSOR_TYPE)
+    dims = tensor.message("shape", schema.SHAPE).messages("dim", schema.DIMENSION)
+    sizes = [dim.integer("dim_value") if dim.has("dim_value") else -1 for dim in dims]
+    return TensorType(
+        element_type(tensor.integer("elem_type")),
+        tuple(1 if size < 0 else size for size in sizes),
+        free_axes=tuple(axis for axis, size in enumerate(sizes) if size < 0),
+        unknown_rank=not tensor.has("shape"),
+    )
+
+
+def stored_array(tensor: Message, folder: Path | None) -> Array:
+    """`folder` is the model's own. Data in other files is read from there and nowhere else."""
+    with within(f"tensor {tensor.string('name')!r}"):
+        dtype = element_type(tensor.integer("data_type"))
+        shape = _shape(tensor, dtype)
+        if dtype.hasobject:
+            return np.broadcast_to(np.array("", object), shape)
+        width = _bits(dtype)
+        stored, needed = _stored_bytes(tensor, dtype, folder), -(-math.prod(shape) * width // 8)
+        if stored.size != needed:
+            kind = TensorType(dtype, shape)
+            raise FormatError(f"it is {kind}, which takes {needed} bytes, but it has {stored.size}")
+        if width < 8:
+            bits = np.unpackbits(stored, count=math.prod(shape) * width, bitorder="little")
+            stored = np.packbits(bits.reshape(-1, width), axis=1, bitorder="little").ravel()
+        return (stored != 0 if dtype.kind == "b" else stored.view(dtype)).reshape(shape)
+
+
+def sparse_array(sparse: Message, folder: Path | None) -> Array:
+    values, indices = (
+        stored_array(sparse.message(name, schema.TENSOR), folder) for name in ("values", "indices")
+    )
+    dense = np.zeros(_shape(sparse, values.dtype), values.dtype)
+    try:
+        flat = np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim > 1 else indices
+        dense.reshape(-1)[flat] = values
+    except (ValueError, TypeError, IndexError):
+        raise FormatError("the indices of a sparse tensor do not fit its values or shape") from None
+    return dense
+
+
+def _shape(tensor: Message, dtype: DType) -> Shape:
+    shape = tuple(tensor.integers("dims").tolist())
+    if min(shape, default=0) < 0 or len(shape) > _MOST_AXES:
+        raise FormatError(f"it cannot have the shape {list(shape[:_MOST_AXES])}")
+    check_size(TensorType(dtype, tuple(max(size, 1) for size in shape)), "tensor")
+    return shape
+
+
+def _bits(dtype: DType) -> int:
+    narrow = re.match(r"(?:u?int|float)([246])(?![0-9])", dtype.name)
+    return int(narrow[1]) if narrow else 8 * dtype.itemsize
+
+
+def _stored_bytes(tensor: Message, dtype: DType, folder: Path | None) -> Array:
+    if tensor.integer("data_location") == _EXTERNAL:
+        return _external_bytes(tensor, folder)
+    if tensor.has("raw_data"):
+        return np.frombuffer(tensor.chunk("raw_data"), UINT8)
+    for name, kind in (("float_data", FLOAT32), ("double_data", FLOAT64)):
+        if tensor.has(name):
+            return tensor.floats(name, kind).view(UINT8)
+    # Every other type is kept in integers, a small float by its bits.
+    name = next(filter(tensor.has, ("int64_data", "uint64_data")), "int32_data")
+    return tensor.integers(name).astype(f"u{min(dtype.itemsize, 8)}").view(UINT8)
+
+
+def _external_bytes(tensor: Message, folder: Path | None) -> Array:
+    entries = tensor.messages("external_data", schema.ENTRY)
+    fields = {entry.string("key"): entry.string("value") for entry in entries}
+    location = fields.get("location", "")
+    if folder is None:
+        raise FormatError(f"its data is in the file {location!r}, so load the model by its path")
+    try:
+        path = (folder / location.replace("\\", "/")).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise FormatError(f"its data is in {location!r}, which is outside the model's folder")
+        if not path.is_file():
+            raise FormatError(f"its data is in {location!r}, which is not beside the model")
+        offset, size = int(fields.get("offset", 0)), path.stat().st_size
+        length = int(fields.get("length", size - offset))
+        if not 0 <= offset <= offset + length <= size:
+            raise FormatError(f"it takes {length} bytes at {offset}, but {location!r} has {size}")
+        return np.fromfile(path, UINT8, length, offset=offset)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise FormatError(f"its data in {location!r} cannot be read: {error}") from None
