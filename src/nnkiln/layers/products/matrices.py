@@ -150,12 +150,14 @@ def batch_matmul(layer: Layer, left: Operand, right: Operand) -> Value:
     column_axis = len(b.shape) - (2 if adjoint_b else 1)
     if products.is_hybrid(left, right):
         rows = hybrid.quantize(builder, a, options.get("asymmetric_quantize_inputs", False))
-        total = hybrid.less_zero_point(builder, rows, _matmul(builder, rows.values, b, INT32), b)
+        total = hybrid.less_zero_point(
+            builder, rows, broadcast_product(builder, rows.values, b, INT32), b
+        )
         return hybrid.to_float(builder, rows, total, hybrid.channel_scales(right, column_axis))
     if layer.output.dtype in (FLOAT32, INT32):
-        return _matmul(builder, a, b, layer.output.dtype)
+        return broadcast_product(builder, a, b, layer.output.dtype)
     dtype = INT64 if left.dtype == INT16 else INT32
-    total = _matmul(builder, a, b, dtype, a_zp=left.zero_point, b_zp=right.zero_point)
+    total = broadcast_product(builder, a, b, dtype, a_zp=left.zero_point, b_zp=right.zero_point)
     return products.narrow(layer, total, products.output_scale(layer, left, right, column_axis))
 
 
@@ -168,7 +170,9 @@ def _matrices(builder: Builder, x: Operand, adjoint: bool) -> Value:
     )
 
 
-def _matmul(builder: Builder, a: Value, b: Value, dtype: DType, **zero_points: int) -> Value:
+def broadcast_product(
+    builder: Builder, a: Value, b: Value, dtype: DType, **zero_points: int
+) -> Value:
     """[..., rows, depth] times [..., depth, columns]. The leading axes broadcast.
 
     Nothing is copied: an axis that only one operand has joins that operand's rows or columns.
@@ -182,18 +186,18 @@ def _matmul(builder: Builder, a: Value, b: Value, dtype: DType, **zero_points: i
     row, column = rank, rank + 1
     product = builder.op(
         "matmul",
-        _grouped(builder, a, [*both, *only_b], [*only_a, row], [column]),
-        _grouped(builder, b, [*both, *only_a], [row], [*only_b, column]),
+        grouped(builder, a, [*both, *only_b], [*only_a, row], [column]),
+        grouped(builder, b, [*both, *only_a], [row], [*only_b, column]),
         dtype=dtype,
         **zero_points,
     )
     sizes = (*batch, a.shape[row], b.shape[column])
     order = [*both, *only_a, row, *only_b, column]
     product = builder.reshape(product, [sizes[axis] for axis in order])
-    return _grouped(builder, product, *([axis] for axis in np.argsort(order).tolist()))
+    return grouped(builder, product, *([axis] for axis in np.argsort(order).tolist()))
 
 
-def _grouped(builder: Builder, x: Value, *groups: list[int]) -> Value:
+def grouped(builder: Builder, x: Value, *groups: list[int]) -> Value:
     """`x` with one axis for each group of its axes."""
     order = [axis for group in groups for axis in group]
     shape = [math.prod(x.shape[axis] for axis in group) for group in groups]

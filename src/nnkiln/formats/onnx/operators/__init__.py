@@ -5,7 +5,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from nnkiln.formats.onnx.operators import arithmetic
+from nnkiln.formats.onnx.operators import arithmetic, matrices, normalizations
 from nnkiln.formats.onnx.reader import read_module
 from nnkiln.ir.module import Module
 

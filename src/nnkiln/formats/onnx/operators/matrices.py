@@ -1,0 +1,78 @@
+"""Products of matrices."""
+
+from __future__ import annotations
+
+import math
+
+from nnkiln.core.checks import NUMBERS, check_elements, check_rank, check_same_dtype
+from nnkiln.errors import GraphError
+from nnkiln.formats.onnx.operand_checks import check_broadcasts_to
+from nnkiln.formats.onnx.translation import Translation, onnx_op
+from nnkiln.ir.graph import Value
+from nnkiln.ir.types import FLOAT32, FLOAT64, is_float
+from nnkiln.layers.common.floats import widened
+from nnkiln.layers.common.rows import filled
+from nnkiln.layers.products.matrices import broadcast_product
+
+
+@onnx_op("MatMul", "a b")
+def matmul(t: Translation, a: Value, b: Value) -> Value:
+    """A vector is a row on the left and a column on the right, and the result drops that axis."""
+    builder = t.builder
+    check_same_dtype(a.type, b.type)
+    if not a.shape or not b.shape:
+        raise GraphError(f"a scalar is no matrix, and the operands are {a.type} and {b.type}")
+    rows = a if len(a.shape) > 1 else builder.reshape(a, (1, *a.shape))
+    columns = b if len(b.shape) > 1 else builder.reshape(b, (*b.shape, 1))
+    y = product(t, widened(builder, rows), widened(builder, columns))
+    shape = (*y.shape[:-2], *a.shape[-2:-1], *(b.shape[-1:] if len(b.shape) > 1 else ()))
+    return builder.cast(builder.reshape(y, shape), a.dtype)
+
+
+@onnx_op("Gemm", "a b c?")
+def gemm(t: Translation, a: Value, b: Value, c: Value | None) -> Value:
+    builder, dtype = t.builder, a.dtype
+    check_same_dtype(*(x.type for x in (a, b, c) if x))
+    check_rank("a", a.type, 2)
+    check_rank("b", b.type, 2)
+    a, b = (
+        builder.transpose(widened(builder, x), (1, 0) if t.integer(flag, 0) else (0, 1))
+        for x, flag in ((a, "transA"), (b, "transB"))
+    )
+    alpha, beta = t.real("alpha", 1.0), t.real("beta", 1.0)
+    if c:
+        check_broadcasts_to("c", c, (a.shape[0], b.shape[1]))
+    c = widened(builder, c) if c and beta else None
+    if alpha == beta == 1:
+        return builder.cast(product(t, a, b, c), dtype)
+    # The factors are floats, whatever the operands are.
+    real = a.dtype if is_float(dtype) else FLOAT64
+    y = t.op("mul", builder.cast(product(t, a, b), real), alpha)
+    if c:
+        y = t.op("add", y, t.op("mul", builder.cast(c, real), beta))
+    if is_float(dtype):
+        return builder.cast(y, dtype)
+    return t.op("cast", y, dtype=dtype, rounding="truncate")
+
+
+def product(t: Translation, a: Value, b: Value, addend: Value | None = None) -> Value:
+    """[..., rows, depth] times [..., depth, columns], plus `addend`. Leading axes broadcast."""
+    builder, (depth, columns) = t.builder, b.shape[-2:]
+    check_elements("the operands", a.dtype, NUMBERS)
+    if a.shape[-1] != depth:
+        raise GraphError(
+            f"rows of {a.shape[-1]} values cannot meet columns of {depth}: {a.type} and {b.type}"
+        )
+    if a.dtype != FLOAT32 or not a.type.size or not b.type.size:
+        y = broadcast_product(builder, a, b, a.dtype)
+        if not depth:
+            y = filled(builder, 0, y.dtype, y.shape)
+    elif b.data is None or math.prod(b.shape[:-2]) != 1:
+        y = t.layer("BATCH_MATMUL", a, b)
+    else:
+        weights, bias = builder.transpose(builder.reshape(b, (depth, columns)), (1, 0)), None
+        if addend and addend.data is not None and addend.shape in ((columns,), (1, columns)):
+            bias, addend = builder.reshape(addend, (columns,)), None
+        y = t.layer("FULLY_CONNECTED", a, weights, bias, keep_num_dims=True)
+        y = builder.reshape(y, (*[1] * (len(b.shape) - len(y.shape)), *y.shape))
+    return t.op("add", y, addend) if addend else y
