@@ -12,15 +12,24 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from nnkiln import files, formats, layers, pipeline
-from nnkiln.errors import Error, ExecutionError, FormatError, GraphError, InputError, OptionError
+from nnkiln.errors import (
+    Error,
+    ExecutionError,
+    FormatError,
+    GraphError,
+    InputError,
+    OptionError,
+    UnsupportedError,
+)
 from nnkiln.formats.replacing import replacing
 from nnkiln.inputs import TensorInfo, conform
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Array, Shape, is_integer
+from nnkiln.layers.blockers import blockers_for_any_shape
 from nnkiln.layers.custom import CustomOp, register_custom_op
 from nnkiln.layers.lowering import Remainder
-from nnkiln.specialisation import Specialisations, State, StoredCode, caller
+from nnkiln.specialisation import Specialisations, State, Step, StoredCode, caller
 from nnkiln.targets.machine import Limits, Options
 from nnkiln.targets.machines import TARGET_OF
 
@@ -110,6 +119,8 @@ class Model:
         """Everything that the model needs and nnkiln lacks, a line for each."""
         if self.code and self.code.obstacle:
             return (self.code.obstacle,)
+        if not _is_settled(self, None):
+            return blockers_for_any_shape(self.graph)
         return layers.find_blockers(self.graph)
 
 
@@ -117,8 +128,13 @@ class Executable:
     """A compiled model. Several threads may call it at once; if it has state, they take turns."""
 
     def __init__(
-        self, model: Model, settings: pipeline.Settings, state: State | None = None
+        self,
+        model: Model,
+        settings: pipeline.Settings,
+        state: State | None = None,
+        is_settled: bool = True,
     ) -> None:
+        """Unless `settings.shapes` are settled, nothing is compiled before the first call."""
         self.model = model
         self._inputs = tuple(
             replace(info, shape=shape)
@@ -133,7 +149,12 @@ class Executable:
             self._specialisations = StoredCode(model.code, model.graph, entered)
         else:
             self._specialisations = Specialisations(Remainder(_whole(model)), settings, self._state)
-        self._specialise(settings.shapes)
+        self._latest: Step | None = None
+        self._latest_call: Callable[..., Any] = lambda *_: NotImplemented
+        if is_settled:
+            self._specialise(settings.shapes)
+        elif blockers := model.blockers():
+            raise UnsupportedError("the model needs what nnkiln does not support:", blockers)
 
     def __call__(self, *inputs: Any) -> Any:
         """Run on inputs in the file's order. Returns one fresh array, or a tuple for several."""
@@ -162,7 +183,7 @@ class Executable:
             self._settings, shapes=_settings(model, self._settings.rounding, shapes).shapes
         )
         with _naming(model.name):
-            return Executable(model, settings, self._state)
+            return Executable(model, settings, self._state, _is_settled(model, shapes))
 
     def reset(self) -> None:
         """Put every variable back to what it held before the first call."""
@@ -173,11 +194,13 @@ class Executable:
     @property
     def arena_bytes(self) -> int | None:
         """The working memory for the latest shapes, on a target that plans it ahead."""
-        return self._latest.program.arena_bytes
+        return self._latest.program.arena_bytes if self._latest else None
 
     @property
     def output_shapes(self) -> tuple[Shape | None, ...]:
         """For the latest input shapes; None for one that is not known before the model runs."""
+        if not self._latest:
+            return (None,) * len(self._output_names)
         stage = self._latest.stage
         return tuple(
             None
@@ -249,7 +272,10 @@ def compile(
 ) -> Executable:
     """Compile a model for its stored shapes, or for `shapes`, which maps input names to shapes.
 
-    A call with other sizes on the free axes compiles again. `rounding` names the engine whose
+    A call with other sizes on the free axes compiles again. An ONNX file suggests no size for
+    them, so without `shapes` the first call compiles.
+
+    `rounding` names the engine whose
     integers are reproduced. `cpu` defaults to NNKILN_CPU, and then to this processor. `threads` is
     an upper bound; every target uses one thread. With `strict`, native code keeps subnormal
     numbers, and lets an infinity or a NaN reach only the results that depend on it.
@@ -276,7 +302,7 @@ def compile(
         machine=machine,
     )
     with _naming(model.name):
-        return Executable(model, settings)
+        return Executable(model, settings, is_settled=_is_settled(model, shapes))
 
 
 def graph_at(
@@ -378,6 +404,9 @@ def _describe(values: Sequence[Value], noun: str, names: Iterable[str]) -> tuple
         while name in infos:
             name += f"_{position}"
         info = TensorInfo(name, value.shape, value.dtype, free_axes=value.type.free_axes)
+        if value.type.is_open:
+            unknown_rank, axis_names = value.type.unknown_rank, value.type.axis_names
+            info = replace(info, is_open=True, unknown_rank=unknown_rank, axis_names=axis_names)
         quantization = value.type.quantization
         if quantization and not quantization.per_channel and is_integer(value.dtype):
             info = replace(
@@ -391,19 +420,28 @@ def _settings(model: Model, rounding: str, shapes: Shapes | None) -> pipeline.Se
     _check_choice("rounding", rounding, layers.ROUNDINGS)
     if shapes is not None and not isinstance(shapes, Mapping):
         raise OptionError(f"shapes must be a dict from input names to shapes, not {shapes!r}")
-    chosen = {info.name: info.shape for info in model.inputs}
+    infos = {info.name: info for info in model.inputs}
+    chosen = {name: info.shape for name, info in infos.items()}
     for name, shape in (shapes or {}).items():
         _check_choice("a name in shapes", name, chosen)
-        rank = len(chosen[name])
+        info, rank = infos[name], len(chosen[name])
         if not (
-            isinstance(shape, Collection) and len(shape) == rank and all(map(_is_count, shape))
+            isinstance(shape, Collection)
+            and (info.unknown_rank or len(shape) == rank)
+            and all(_is_count(size, least=0 if info.is_open else 1) for size in shape)
         ):
+            sizes = "sizes" if info.unknown_rank else f"{rank} positive integers"
             raise OptionError(
-                f"the shape of {name!r} must be {rank} positive integers, "
+                f"the shape of {name!r} must be {sizes}, "
                 f"such as {chosen[name]}, not {shape!r}"
             )
         chosen[name] = tuple(map(int, shape))
     return pipeline.Settings(tuple(chosen.values()), rounding)
+
+
+def _is_settled(model: Model, shapes: Shapes | None) -> bool:
+    """Whether every input has a shape that the file or the caller means."""
+    return all(not info.is_open or info.name in (shapes or {}) for info in model.inputs)
 
 
 def _check_choice(option: str, value: object, choices: Collection[str]) -> None:
@@ -411,5 +449,7 @@ def _check_choice(option: str, value: object, choices: Collection[str]) -> None:
         raise OptionError(f"{option} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def _is_count(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+def _is_count(value: object, least: int = 1) -> bool:
+    return (
+        isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+    )

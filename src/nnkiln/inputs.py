@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +15,8 @@ class TensorInfo:
     """An input or an output of a model. real = scale * (stored - zero_point).
 
     Both are None unless the tensor is quantised as a whole. The `free_axes` can have any size, and
-    `shape` holds the one that the file suggests.
+    `shape` holds the one that the file suggests. If the shape `is_open`, as in ONNX, the file
+    suggests none and `shape` holds 1; such an axis can be empty, and even the rank can be unknown.
     """
 
     name: str
@@ -24,10 +25,15 @@ class TensorInfo:
     scale: float | None = None
     zero_point: int | None = None
     free_axes: tuple[int, ...] = ()
+    is_open: bool = field(default=False, repr=False)
+    unknown_rank: bool = field(default=False, repr=False)
+    axis_names: tuple[str, ...] = field(default=(), repr=False)  # "" for an axis without one
 
     def accepts(self, shape: Shape) -> bool:
+        if self.unknown_rank:
+            return True
         return len(shape) == len(self.shape) and all(
-            size == wanted or (axis in self.free_axes and size > 0)
+            size == wanted or (axis in self.free_axes and (size > 0 or self.is_open))
             for axis, (size, wanted) in enumerate(zip(shape, self.shape, strict=True))
         )
 
@@ -88,12 +94,14 @@ def _type_remedy(given: DType, info: TensorInfo) -> str:
 
 
 def _shape_remedy(shape: Shape, info: TensorInfo) -> str:
-    if 0 in shape:
+    if 0 in shape and not info.is_open:
         return "pass at least one element"
     if info.accepts((1, *shape)):
         return "add the batch axis with x[None]"
     if len(shape) == 4 and info.accepts((shape[0], *shape[2:], shape[1])):
         return "put the channels last with x.transpose(0, 2, 3, 1)"
+    if len(shape) == 4 and info.accepts((shape[0], shape[3], *shape[1:3])):
+        return "put the channels first with x.transpose(0, 3, 1, 2)"
     if len(shape) == len(info.shape):
         return f"resize it, or compile with shapes={{{info.name!r}: {shape}}} if the model allows"
     return f"reshape it to {len(info.shape)} axes"

@@ -75,6 +75,9 @@ class TensorType:
     # What a file notes besides, which is kept only so that it can be written again.
     recorded_range: tuple[tuple[float, ...], ...] = field(default=(), compare=False, repr=False)
     unknown_rank: bool = field(default=False, compare=False, repr=False)
+    # The file suggests no size for the free axes, or no rank. `shape` holds 1 in their place.
+    is_open: bool = field(default=False, compare=False, repr=False)
+    axis_names: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def size(self) -> int:

@@ -22,6 +22,12 @@ _VIRTUAL_OPS = {
 _MOST_PLACES = 4
 
 
+def blockers_for_any_shape(graph: Graph) -> tuple[str, ...]:
+    seen = set[Graph]()
+    of_nodes = (each for node in graph.nodes for each in blockers_of(node, seen))
+    return describe((*interface_blockers(graph), *of_nodes))
+
+
 def interface_blockers(graph: Graph) -> Iterator[Blocker]:
     for value in (*graph.inputs, *graph.outputs):
         if not ANY.includes(core_dtype(value.dtype)):

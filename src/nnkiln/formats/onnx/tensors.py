@@ -42,6 +42,8 @@ def declared_type(value_info: Message) -> TensorType:
         tuple(1 if size < 0 else size for size in sizes),
         free_axes=tuple(axis for axis, size in enumerate(sizes) if size < 0),
         unknown_rank=not tensor.has("shape"),
+        is_open=not tensor.has("shape") or min(sizes, default=0) < 0,
+        axis_names=tuple(dim.string("dim_param") for dim in dims),
     )
 
 
