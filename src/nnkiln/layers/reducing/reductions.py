@@ -65,7 +65,7 @@ def _sum(layer: Layer, x: Operand, axes: Collection[int], count: int) -> Value:
         return constant(0, x.dtype)
     if _is_narrow(x):
         return _quantized_sum(layer, x, axes, count, divisor=1)
-    return _reduce(layer.builder, "reduce_sum", x.value, axes)
+    return reduce_over(layer.builder, "reduce_sum", x.value, axes)
 
 
 @_reduction("MEAN", _NUMBERS, _OF_NOTHING)
@@ -76,9 +76,9 @@ def _mean(layer: Layer, x: Operand, axes: Collection[int], count: int) -> Value:
     if _is_narrow(x):
         return _quantized_sum(layer, x, axes, count, divisor=count)
     if x.is_integer:
-        total = _reduce(builder, "reduce_sum", builder.cast(x.value, INT64), axes)
+        total = reduce_over(builder, "reduce_sum", builder.cast(x.value, INT64), axes)
         return builder.cast(builder.op("intdiv", total, count), x.dtype)
-    return builder.op("divide", _reduce(builder, "reduce_sum", x.value, axes), count)
+    return builder.op("divide", reduce_over(builder, "reduce_sum", x.value, axes), count)
 
 
 @_reduction(
@@ -94,17 +94,17 @@ def _product(layer: Layer, x: Operand, axes: Collection[int], count: int) -> Val
         return constant(quantize_bound(1, layer.output) if is_quantized else 1, x.dtype)
     if is_quantized:
         return _quantized_product(layer, x, axes, count)
-    return _reduce(layer.builder, "reduce_product", x.value, axes)
+    return reduce_over(layer.builder, "reduce_product", x.value, axes)
 
 
 @_reduction("REDUCE_ANY", "bool")
 def _any(layer: Layer, x: Operand, axes: Collection[int], count: int) -> Value:
-    return _reduce(layer.builder, "reduce_any", x.value, axes)
+    return reduce_over(layer.builder, "reduce_any", x.value, axes)
 
 
 @_reduction("REDUCE_ALL", "bool")
 def _all(layer: Layer, x: Operand, axes: Collection[int], count: int) -> Value:
-    return _reduce(layer.builder, "reduce_all", x.value, axes)
+    return reduce_over(layer.builder, "reduce_all", x.value, axes)
 
 
 def _extreme(greatest: bool, layer: Layer, x: Operand, axes: Collection[int], count: int) -> Value:
@@ -113,7 +113,7 @@ def _extreme(greatest: bool, layer: Layer, x: Operand, axes: Collection[int], co
     if _is_narrow(x):
         check_quantized_alike(x, layer.output)
     op = "reduce_max" if greatest else "reduce_min"
-    y = _reduce(layer.builder, op, x.value, axes, nan_mode="ignore")
+    y = reduce_over(layer.builder, op, x.value, axes, nan_mode="ignore")
     if x.dtype != FLOAT32 or (count and len(axes) == len(x.shape)):
         return y
     most = float(np.finfo(FLOAT32).max)
@@ -165,7 +165,7 @@ def _quantized_sum(
 ) -> Value:
     builder, output = layer.builder, layer.output
     wide = INT32 if count << 8 * x.dtype.itemsize <= 2**31 else INT64
-    total = _reduce(builder, "reduce_sum", builder.cast(x.value, wide), axes)
+    total = reduce_over(builder, "reduce_sum", builder.cast(x.value, wide), axes)
     # The engines divide the integer multiplier, rounding down.
     multiplier, shift = map(int, integer_scale(x.scale / output.scale))
     extra_bits = min(divisor.bit_length() - 1, 62 - shift)
@@ -206,7 +206,7 @@ def _quantized_product(layer: Layer, x: Operand, axes: Collection[int], count: i
     return builder.op("rescale", product, *scale, rounding="single", **target)
 
 
-def _reduce(builder: Builder, op: str, x: Value, axes: Collection[int], **attrs: Any) -> Value:
+def reduce_over(builder: Builder, op: str, x: Value, axes: Collection[int], **attrs: Any) -> Value:
     """One core reduction for each run of adjacent axes. The caller gives the result its shape."""
     runs = [
         (is_reduced, math.prod(x.shape[axis] for axis in run))
