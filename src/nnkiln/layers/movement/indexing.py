@@ -52,7 +52,7 @@ def gather_nd(layer: Layer, x: Operand, indices: Operand) -> Value:
     builder = layer.builder
     indexed, row = _split_by_depth(x.shape, indices)
     rows = builder.reshape(x.value, [math.prod(indexed), *row])
-    return _gathered(builder, rows, _row_numbers(builder, indices.value, indexed))
+    return _gathered(builder, rows, row_numbers(builder, indices.value, indexed))
 
 
 @layer_op(
@@ -195,7 +195,7 @@ def _scattered(builder: Builder, x: Value, indices: Value, updates: Value, combi
     y = builder.op(
         "scatter",
         builder.reshape(x, [1, math.prod(indexed), row]),
-        builder.reshape(_row_numbers(builder, indices, indexed), [1, count]),
+        builder.reshape(row_numbers(builder, indices, indexed), [1, count]),
         builder.reshape(updates, [1, count, row]),
         combine=combine,
     )
@@ -210,7 +210,7 @@ def _split_by_depth(shape: Shape, indices: Operand) -> tuple[Shape, Shape]:
     return shape[:depth], shape[depth:]
 
 
-def _row_numbers(builder: Builder, indices: Value, sizes: Shape) -> Value:
+def row_numbers(builder: Builder, indices: Value, sizes: Shape) -> Value:
     """Coordinates as positions in row-major order."""
     if len(sizes) != 1:
         # The core checks only the position, in which one coordinate could make up for another.
