@@ -78,10 +78,14 @@ def filter_spans(layer: Layer, image: Shape, taps: Shape, dilated: bool = True) 
     dilations = layer.positive(*names) if dilated else (1,) * len(taps)
     axes = zip(image[1:-1], taps, strides, dilations, strict=True)
     spans = [span(layer.options["padding"], *axis) for axis in axes]
+    check_padded_size(image, spans)
+    return spans
+
+
+def check_padded_size(image: Shape, spans: Sequence[Span]) -> None:
     padded = (image[0], *(axis.padded_size for axis in spans), image[-1])
     if math.prod(padded) > _MOST_PADDED_GROWTH * math.prod(image) + _ALWAYS_PADDED_ELEMENTS:
         raise UnsupportedError(f"with a window that pads {list(image)} to {list(padded)}")
-    return spans
 
 
 def image_of_rows(count: int, depth: int) -> Shape:

@@ -98,13 +98,13 @@ def resize_nearest_neighbor(layer: Layer, x: Operand, size: Operand) -> Value:
 def nearest(builder: Builder, x: Value, samplings: Sequence[Sampling]) -> Value:
     # Rounding down is rounding to nearest from half a cell before.
     axes = [each.exact(half_cell_back=not each.align_corners) for each in samplings]
-    picks = list(map(_nearest_cells, samplings))
+    picks = list(map(nearest_cells, samplings))
     if all(map(_picks_the_same, axes, picks)):
         return _core_resize(builder, x, "nearest", axes)
     return _take(builder, _take(builder, x, 2, picks[1]), 1, picks[0])
 
 
-def _nearest_cells(sampling: Sampling) -> Array:
+def nearest_cells(sampling: Sampling) -> Array:
     positions = sampling.rounded(half_cell_back=False).astype(float)
     return np.asarray(np.minimum(positions + sampling.align_corners / 2, sampling.size - 1), INT32)
 

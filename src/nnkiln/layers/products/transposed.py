@@ -85,7 +85,7 @@ def conv_3d_transpose(
     spans = _spans(layer, _stated_shape(output_shape, 5), x, tuple(taps), outputs, dilated=True)
     cells, mirrored, pad = x.value, builder.transpose(weights.value, (3, 0, 1, 2, 4)), []
     for axis, span in enumerate(spans, start=1):
-        cells = _spread(builder, cells, axis, span.stride)
+        cells = spread(builder, cells, axis, span.stride)
         mirrored = builder.op("reverse", mirrored, axis=axis)
         pad += [span.extent - 1 - span.before, span.size + span.before - cells.shape[axis]]
     start = products.bias_vector(layer, bias, outputs, x.dtype)
@@ -137,7 +137,7 @@ def _spans(
     return spans
 
 
-def _spread(builder: Builder, x: Value, axis: int, stride: int) -> Value:
+def spread(builder: Builder, x: Value, axis: int, stride: int) -> Value:
     """With stride - 1 zeros between neighbours."""
     if stride == 1:
         return x
