@@ -5,7 +5,25 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from nnkiln.formats.onnx.operators import arithmetic, matrices, normalizations
+from nnkiln.formats.onnx.operators import (
+    activations,
+    arithmetic,
+    casts,
+    channel_norms,
+    convolutions,
+    fills,
+    indexing,
+    logic,
+    matrices,
+    normalizations,
+    permutations,
+    pools,
+    reductions,
+    resizing,
+    shapes,
+    slices,
+    unary,
+)
 from nnkiln.formats.onnx.reader import read_module
 from nnkiln.ir.module import Module
 

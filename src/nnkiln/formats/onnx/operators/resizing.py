@@ -50,7 +50,7 @@ _COORDINATES: dict[str, Callable[[Array, _Axis], Array]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda i, a: _half_pixel(i, a) + a.size / 2 * (1 - a.count / a.length),
     "pytorch_half_pixel": lambda i, a: _half_pixel(i, a) if a.count > 1 else i,
-    "align_corners": lambda i, a: i * (a.size - 1) / (a.length - 1) if a.count > 1 else i,
+    "align_corners": lambda i, a: i * (a.size - 1) / (a.count - 1) if a.count > 1 else i,
     "asymmetric": lambda i, a: i / a.scale,
     "tf_half_pixel_for_nn": lambda i, a: (i + 0.5) / a.scale,
     "tf_crop_and_resize": _cropped,
