@@ -14,7 +14,7 @@ from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Graph, Node, Value, constant
 from nnkiln.ir.types import Array, DType, Shape, TensorType
 from nnkiln.layers.blockers import Blocker, blockers_of, describe, interface_blockers
-from nnkiln.layers.scope import Handle, Lowered, NewVariable, NodeError, Scope, check_size
+from nnkiln.layers.scope import Handle, Items, Lowered, NewVariable, NodeError, Scope, check_size
 from nnkiln.layers.table import Sized, ValueNeeded, core_dtype
 
 
@@ -145,6 +145,8 @@ def _assign_variables(scope: Scope) -> None:
 def _remainder(scope: Scope, graph: Graph, stop: ValueNeeded) -> Remainder:
     nodes = tuple(scope.pending)
     used = dict.fromkeys((*(x for node in nodes for x in node.inputs), *graph.outputs))
+    sequences = (each for each in map(scope.values.get, tuple(used)) if isinstance(each, Items))
+    used |= dict.fromkeys(x for each in sequences for x in each.members)
     live = {x: scope.values[x] for x in used if x.data is None and x in scope.values}
     known = {x: lowered for x, lowered in live.items() if _is_known(lowered)}
     inputs = tuple(x for x in live if x not in known)
@@ -154,14 +156,16 @@ def _remainder(scope: Scope, graph: Graph, stop: ValueNeeded) -> Remainder:
     dtypes = tuple(
         x.value.dtype if isinstance(x, Sized) else x.dtype
         for x in held
-        if not isinstance(x, Handle)
+        if not isinstance(x, Handle | Items)
     )
     rest = Graph(inputs, nodes, graph.outputs, graph.name)
     return Remainder(rest, positions, known, scope.initials, dtypes)
 
 
 def _is_known(lowered: Lowered) -> bool:
-    return isinstance(lowered, Handle) or (isinstance(lowered, Value) and lowered.data is not None)
+    if isinstance(lowered, Value):
+        return lowered.data is not None
+    return isinstance(lowered, Handle | Items)
 
 
 def _needed(node: Node, unknown: Mapping[Value, Lowered], stop: ValueNeeded) -> list[Value]:

@@ -35,7 +35,15 @@ class Handle:
     name: str
 
 
-Lowered: TypeAlias = Value | Sized | Handle
+@dataclass(frozen=True, slots=True)
+class Items:
+    """A sequence of tensors, as values of the same scope. No core loop or branch can carry it."""
+
+    members: tuple[Value, ...] = ()
+    is_missing: bool = False  # it stands for an optional that holds nothing
+
+
+Lowered: TypeAlias = Value | Sized | Handle | Items
 
 # Ops on graphs and variables rather than on tensors. They return their results, or None if they
 # have put other nodes in their place.
@@ -85,6 +93,8 @@ class Scope:
         lowered = self.lookup(value)
         if isinstance(lowered, Sized):
             raise ValueNeeded(lowered.length, "size")
+        if isinstance(lowered, Items):
+            raise GraphError(f"{value.name!r} is a sequence or an empty optional, not a tensor")
         if value.dtype.hasobject:
             raise GraphError(f"{value.name!r} is a handle, not a tensor")
         return self.variables[lowered.name] if isinstance(lowered, Handle) else lowered
@@ -129,6 +139,8 @@ class Scope:
 
     def passed(self, value: Value) -> Lowered:
         """A value as it goes into or out of a subgraph: a tensor, or the handle of a resource."""
+        if isinstance(self.lookup(value), Items):
+            raise ValueNeeded(value, "length")
         return self.lookup(value) if value.dtype.hasobject else self.tensor(value)
 
     def splice(
@@ -173,7 +185,10 @@ class Scope:
         if len(results) != len(node.outputs):
             raise GraphError(f"{len(results)} tensors are given for {len(node.outputs)}")
         for declared, result in zip(node.outputs, results, strict=True):
-            if not isinstance(result, Handle):
+            if isinstance(result, Items):
+                if declared.dtype != UNKNOWN:
+                    raise GraphError(f"{declared.name!r} is a tensor, but is given a sequence")
+            elif not isinstance(result, Handle):
                 tensor = result.value if isinstance(result, Sized) else result
                 check_size(tensor.type, "output")
                 if declared.dtype != UNKNOWN and tensor.dtype != core_dtype(declared.dtype):

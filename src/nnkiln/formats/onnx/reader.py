@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ PREFIX = "onnx."
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _MOST_NESTING = 32
 _MOST_NODES = 250_000  # with each call of a function expanded
-_UNTYPED = TensorType(UNKNOWN, (), unknown_rank=True)
+UNTYPED = TensorType(UNKNOWN, (), unknown_rank=True)
 
 
 def read_module(data: bytes, folder: Path | None = None) -> Module:
@@ -45,14 +45,22 @@ def read_module(data: bytes, folder: Path | None = None) -> Module:
     return Module(graph, metadata=metadata, description=model.string("doc_string"))
 
 
-def read_function(data: bytes, caller: Node, opsets: Mapping[str, int]) -> Graph:
-    """The body of one of ONNX's own functions, with an input for each operand that is present."""
-    inputs = [x if x is ABSENT else Value(_UNTYPED) for x in caller.inputs]
+def read_function(
+    data: bytes, caller: Node, opsets: Mapping[str, int], defaults: Iterable[bytes]
+) -> Graph:
+    """The body of one of ONNX's own functions, with an input for each operand that is present.
+
+    `defaults` are attributes as a file would store them.
+    """
+    inputs = [x if x is ABSENT else Value(UNTYPED) for x in caller.inputs]
     place = _Place(opsets, {}, [], origin=caller.origin)
     function = Message(memoryview(data), schema.FUNCTION)
-    outputs = _Reader(None, {}).call(function, inputs, caller.attrs, place)
+    wanted = [y.name for y in caller.outputs]
+    reader, stored = _Reader(None, {}), [Message(memoryview(x), schema.ATTRIBUTE) for x in defaults]
+    attrs = {**dict(reader.attributes(stored, place)), **caller.attrs}
+    outputs = reader.call(function, inputs, wanted, attrs, place)
     present = tuple(x for x in inputs if x is not ABSENT)
-    return Graph(present, tuple(place.nodes), tuple(outputs))
+    return Graph(present, tuple(place.nodes), tuple(outputs)).pruned()
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,13 +100,19 @@ class _Reader:
         return replace(body, nodes=nodes, outputs=outputs).pruned()
 
     def call(
-        self, function: Message, inputs: Sequence[Value], attrs: Mapping[str, Any], place: _Place
+        self,
+        function: Message,
+        inputs: Sequence[Value],
+        wanted: Sequence[str],
+        attrs: Mapping[str, Any],
+        place: _Place,
     ) -> list[Value]:
+        """`wanted` names the results. A body need not define one that has no name."""
         names = function.strings("input")
         if len(inputs) > len(names):
             raise GraphError(f"it has {len(inputs)} operands, but takes {len(names)}")
         defaults = dict(
-            self._attributes(function.messages("attribute_proto", schema.ATTRIBUTE), place)
+            self.attributes(function.messages("attribute_proto", schema.ATTRIBUTE), place)
         )
         inner = place.nested(
             opsets={**place.opsets, **_opsets(function)},
@@ -106,14 +120,15 @@ class _Reader:
             arguments={**defaults, **attrs},
         )
         self._add_nodes(function.messages("node", schema.NODE), inner)
-        return list(map(inner.value, function.strings("output")))
+        results = zip(wanted, function.strings("output"), strict=False)
+        return [inner.value(result) if name else ABSENT for name, result in results]
 
     def _graph(self, graph: Message, place: _Place) -> Graph:
         stored = dict(self._initializers(graph))
         # Old files list their weights among the inputs too.
         declared = graph.messages("input", schema.VALUE_INFO)
         inputs = tuple(
-            Value(_UNTYPED if place.depth else declared_type(each), each.string("name"))
+            Value(UNTYPED if place.depth else declared_type(each), each.string("name"))
             for each in declared
             if place.depth or each.string("name") not in stored
         )
@@ -145,10 +160,11 @@ class _Reader:
 
     def _node(self, node: Message, place: _Place, origin: Origin) -> Sequence[Value]:
         inputs, names = list(map(place.value, node.strings("input"))), node.strings("output")
-        attrs = dict(self._attributes(node.messages("attribute", schema.ATTRIBUTE), place))
+        attrs = dict(self.attributes(node.messages("attribute", schema.ATTRIBUTE), place))
         domain, op, _ = key = _function_key(node, "op_type")
         if key in self._functions:
-            return self.call(self._functions[key], inputs, attrs, replace(place, origin=origin))
+            function = self._functions[key]
+            return self.call(function, inputs, names, attrs, replace(place, origin=origin))
         if (domain, op) == ("", "Constant"):
             return [constant(_constant_array(attrs), name="".join(names[:1]))]
         if domain not in place.opsets:
@@ -156,14 +172,12 @@ class _Reader:
         subgraphs, captured = _closed({k: x for k, x in attrs.items() if isinstance(x, Graph)})
         attrs |= subgraphs | {"opset": place.opsets[domain]}
         attrs |= {"captured": len(captured)} if subgraphs else {}
-        outputs = tuple(Value(_UNTYPED, name) for name in names)
+        outputs = tuple(Value(UNTYPED, name) for name in names)
         spelt = PREFIX + ".".join(filter(None, (domain, op)))
         place.nodes.append(Node(spelt, (*inputs, *captured), outputs, attrs, origin))
         return outputs
 
-    def _attributes(
-        self, attributes: Sequence[Message], place: _Place
-    ) -> Iterator[tuple[str, Any]]:
+    def attributes(self, attributes: Sequence[Message], place: _Place) -> Iterator[tuple[str, Any]]:
         for attribute in attributes:
             name = attribute.string("name")
             if not attribute.has("ref_attr_name"):
@@ -236,7 +250,7 @@ def _closed(graphs: Mapping[str, Graph]) -> tuple[dict[str, Graph], list[Value]]
         captured.update(dict.fromkeys(x for x in used if x.data is None and x not in defined))
     closed = {}
     for name, graph in graphs.items():
-        own = {x: Value(_UNTYPED, x.name) for x in captured}
+        own = {x: Value(UNTYPED, x.name) for x in captured}
         nodes = (replace(n, inputs=tuple(own.get(x, x) for x in n.inputs)) for n in graph.nodes)
         outputs = tuple(own.get(y, y) for y in graph.outputs)
         closed[name] = Graph((*graph.inputs, *own.values()), tuple(nodes), outputs, graph.name)

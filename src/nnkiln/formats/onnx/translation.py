@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from nnkiln.core.builder import Builder, Operand
 from nnkiln.errors import GraphError, UnsupportedError
-from nnkiln.formats.onnx.reader import OLDEST_OPSET, PREFIX
+from nnkiln.formats.onnx.reader import OLDEST_OPSET, PREFIX, UNTYPED
 from nnkiln.ir.graph import ABSENT, Node, Value
 from nnkiln.ir.types import Array, DType, Quantization, TensorType, is_integer
 from nnkiln.layers.scope import Lowered, Scope, roles_of, structural
@@ -46,6 +46,12 @@ class Translation:
     def wants(self, result: int) -> bool:
         """Whether the file names that result."""
         return result < len(self.node.outputs) and bool(self.node.outputs[result].name)
+
+    def held(self, lowered: Lowered) -> Value:
+        """A name for something already lowered, as the operand of a node that is yet to be."""
+        value = Value(UNTYPED)
+        self.scope.values[value] = lowered
+        return value
 
     def inside(self, builder: Builder) -> Translation:
         """For the body of a core loop or branch."""
@@ -159,7 +165,7 @@ class OnnxOp:
     """`operands` names them. One that ends in "?" may be absent, and "..." repeats the last."""
 
     operands: tuple[str, ...]
-    translate: Translator
+    translate: Callable[..., Any]
     since: int  # the oldest opset in which it means the same
     note: str  # limits and deviations, for the manual
 
@@ -177,6 +183,30 @@ def onnx_op(
             oldest = 1 if "." in name else since
             ONNX_OPS[name] = OnnxOp(tuple(operands.split()), translate, oldest, note)
             structural(PREFIX + name)(_translate)
+        return translate
+
+    return register
+
+
+# Takes the Translation alone and finds the operands itself, since they need not be tensors.
+# It gives None if it has put other nodes in the node's place.
+Restructuring: TypeAlias = Callable[[Translation], Sequence[Lowered] | None]
+
+
+def onnx_structure(
+    name: str, operands: str, note: str = ""
+) -> Callable[[Restructuring], Restructuring]:
+    """Enter an operator on graphs, sequences or optionals."""
+
+    def register(translate: Restructuring) -> Restructuring:
+        def checked(scope: Scope, node: Node) -> Sequence[Lowered] | None:
+            translation = Translation(scope, node)
+            count = len(node.inputs) - (translation.integer("captured") if node.subgraphs() else 0)
+            roles_of(replace(node, inputs=node.inputs[:count]), operands.split())
+            return translate(translation)
+
+        ONNX_OPS[name] = OnnxOp(tuple(operands.split()), translate, OLDEST_OPSET, note)
+        structural(PREFIX + name)(checked)
         return translate
 
     return register

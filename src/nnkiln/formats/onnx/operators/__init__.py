@@ -5,21 +5,25 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from nnkiln.formats.onnx.functions import enter_functions
 from nnkiln.formats.onnx.operators import (
     activations,
     arithmetic,
+    branches,
     casts,
     channel_norms,
     convolutions,
     fills,
     indexing,
     logic,
+    loops,
     matrices,
     normalizations,
     permutations,
     pools,
     reductions,
     resizing,
+    sequences,
     shapes,
     slices,
     unary,
@@ -29,4 +33,6 @@ from nnkiln.ir.module import Module
 
 
 def read_translatable(data: bytes, folder: Path | None) -> Module:
-    return read_module(data, folder)
+    module = read_module(data, folder)
+    enter_functions(module.graph)
+    return module
