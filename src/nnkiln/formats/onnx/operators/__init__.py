@@ -22,6 +22,7 @@ from nnkiln.formats.onnx.operators import (
     permutations,
     pools,
     reductions,
+    running,
     resizing,
     sequences,
     shapes,
