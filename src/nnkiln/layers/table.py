@@ -109,10 +109,11 @@ class ValueNeeded(Exception):  # noqa: N818 - it is no error
 
 @dataclass(frozen=True, slots=True)
 class Sized:
-    """A result of which only the first `length` rows exist. `length` is an int32 scalar."""
+    """A result of which only the first `length` along `axis` exist. That is an int32 scalar."""
 
     value: Value
     length: Value
+    axis: int = 0
 
 
 @dataclass(frozen=True, slots=True)

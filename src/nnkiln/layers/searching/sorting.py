@@ -7,7 +7,7 @@ import math
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
-from nnkiln.ir.types import BOOL, INT32, INT64, is_float, limits
+from nnkiln.ir.types import BOOL, INT8, INT16, INT32, INT64, is_float, limits
 from nnkiln.layers.common.rows import filled, part, positions, put, take, take_along_rows
 from nnkiln.layers.table import Layer, Operand, Sized, for_each, layer_op
 
@@ -33,7 +33,7 @@ def top_k(layer: Layer, x: Operand, k: Operand) -> tuple[Value, Value]:
     if count and length > limits(index_type)[1]:
         raise GraphError(f"{index_type} indices cannot count the {length} elements of a row")
     rows = b.reshape(x.value, (math.prod(outer), length))
-    order = b.op("argsort", _with_nan_lowest(b, rows), count=count)
+    order = b.op("argsort", with_nan_lowest(b, rows), count=count)
     values, indices = take_along_rows(b, rows, order), b.cast(order, index_type)
     return b.reshape(values, (*outer, count)), b.reshape(indices, (*outer, count))
 
@@ -75,11 +75,12 @@ def where(layer: Layer, condition: Operand) -> Value | Sized:
     return Sized(b.cast(coordinates, INT64), _last(b, chosen_so_far))
 
 
-def _with_nan_lowest(b: Builder, x: Value) -> Value:
+def with_nan_lowest(b: Builder, x: Value) -> Value:
     """Keys that are ordered like `x`. A float's bits are its sign and then its magnitude."""
     if not is_float(x.dtype):
         return x
-    bits, lowest = b.op("bitcast", x, dtype=INT32), limits(INT32)[0]
+    integer = {1: INT8, 2: INT16, 4: INT32, 8: INT64}[x.dtype.itemsize]
+    bits, lowest = b.op("bitcast", x, dtype=integer), limits(integer)[0]
     signed = b.op("select", b.op("greater", 0, bits), b.op("sub", lowest, bits), bits)
     return b.op("select", b.op("equal", x, x), signed, lowest)
 

@@ -46,8 +46,12 @@ def _from_the_start(b: Builder, indices: Value, sizes: int | Sequence[int]) -> V
 
 @onnx_op("Gather", "data indices")
 def gather(t: Translation, x: Value, indices: Value) -> Value:
-    b, axis = t.builder, resolve_axis(t.integer("axis", 0), x.shape)
-    indices = _from_the_start(b, indices, x.shape[axis])
+    axis = resolve_axis(t.integer("axis", 0), x.shape)
+    return gather_along(t, x, _from_the_start(t.builder, indices, x.shape[axis]), axis)
+
+
+def gather_along(t: Translation, x: Value, indices: Value, axis: int) -> Value:
+    b = t.builder
     if span := _evenly_spaced(indices, x.shape[axis]):
         spans = [span if each == axis else Span(0, size) for each, size in enumerate(x.shape)]
         return b.reshape(take_spans(b, x, spans), replaced(x.shape, axis, *indices.shape))
