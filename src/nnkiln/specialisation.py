@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from nnkiln import pipeline
+from nnkiln.core.memo import Entry, Memo
 from nnkiln.errors import UnsupportedError
 from nnkiln.files import Code
 from nnkiln.ir.graph import Graph
@@ -64,13 +65,21 @@ class Step:
     stage: Stage
     program: Program
     following: Specialisations | None
+    shared: Collection[Entry] = ()  # what other specialisations can have while this one lasts
 
 
 class Specialisations:
     """The programs made lately of one model, or of what remains of it after a stop."""
 
-    def __init__(self, source: Remainder, settings: pipeline.Settings, state: State) -> None:
+    def __init__(
+        self, source: Remainder, settings: pipeline.Settings, state: State, memo: Memo | None = None
+    ) -> None:
         self._source, self._settings, self._state = source, settings, state
+        # A memo holds on to what went into the weights, which is wasted on the only shapes.
+        self._can_vary = memo is not None or any(
+            x.type.free_axes or x.type.is_open for x in source.graph.inputs
+        )
+        self._memo = memo or Memo()
         self._steps: OrderedDict[Hashable, Step] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -90,12 +99,13 @@ class Specialisations:
 
     def _compile(self, shapes: Sequence[Shape], needed: Sequence[Array]) -> Step:
         settings, state = self._settings, self._state
-        stage = lower_stage(self._source, shapes, needed, settings.rounding)
-        for name, initial in stage.initials.items():
-            state.declare(name, initial)
-        program = pipeline.TARGETS[settings.target](stage.graph, settings, state.arrays)
-        following = Specialisations(stage.rest, settings, state) if stage.rest else None
-        return Step(stage, program, following)
+        with self._memo.recording() if self._can_vary else nullcontext(set[Entry]()) as shared:
+            stage = lower_stage(self._source, shapes, needed, settings.rounding)
+            for name, initial in stage.initials.items():
+                state.declare(name, initial)
+            program = pipeline.TARGETS[settings.target](stage.graph, settings, state.arrays)
+        following = Specialisations(stage.rest, settings, state, self._memo) if stage.rest else None
+        return Step(stage, program, following, shared)
 
 
 class StoredCode:
@@ -103,7 +113,7 @@ class StoredCode:
 
     def __init__(self, code: Code, interface: Graph, settings: pipeline.Settings) -> None:
         self._code, self._options = code, replace(settings.machine, dialect=code.dialect)
-        self._stage = Stage(interface, (), {}, None)
+        self._stage = Stage(interface, {}, {}, None)
         self.reset()
 
     def reset(self) -> None:
@@ -146,8 +156,9 @@ def _run_stages(model: Graph, step: Step, inputs: Sequence[Any]) -> Any:
         if results is NotImplemented:
             return results
         arrays = list(results) if isinstance(results, tuple) else [results]
-        for position in reversed(step.stage.sized):
-            arrays[position] = arrays[position][: arrays.pop().item()].copy()
+        for position, axis in reversed([*step.stage.sized.items()]):
+            kept = (*[slice(None)] * axis, slice(arrays.pop().item()))
+            arrays[position] = arrays[position][kept].copy()
         if not step.following:
             outputs = tuple(
                 _as(array, y.dtype) for array, y in zip(arrays, model.outputs, strict=True)

@@ -7,16 +7,19 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from nnkiln.core.evaluate import evaluate_node
+from nnkiln.core.memo import Content, is_recording, remembered
 from nnkiln.core.ops import OPS
 from nnkiln.core.type_rules import result_types
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.graph import Graph, Node, Origin, Value, constant
-from nnkiln.ir.types import BOOL, DType, TensorType
+from nnkiln.ir.types import BOOL, Array, DType, TensorType
 
 Operand: TypeAlias = Value | int | float
 
 # Folding a broadcast or a tile must not turn a small model into a large one.
 _MOST_FOLDED_GROWTH = 1 << 16
+# Less than this is computed about as soon as it is looked up.
+_LEAST_REMEMBERED_ELEMENTS = 1 << 10
 # State is not constant, and a loop may never end.
 _NEVER_FOLDED = ("variable", "assign", "while")
 
@@ -50,8 +53,7 @@ class Builder:
         if _should_fold(node):
             # A failure is left for run time, which may never come to this branch.
             with contextlib.suppress(ExecutionError):
-                arrays = evaluate_node(node, [v.data for v in node.inputs if v.data is not None])
-                return tuple(map(constant, arrays))
+                return tuple(map(constant, _folded(node)))
         self._nodes.append(node)
         self._producers.update(dict.fromkeys(node.outputs, node))
         return node.outputs
@@ -87,6 +89,16 @@ def _as_values(operands: Sequence[Operand]) -> tuple[Value, ...]:
     dtypes = (x.dtype for x in operands if isinstance(x, Value) and x.dtype != BOOL)
     dtype = next(dtypes, BOOL)
     return tuple(x if isinstance(x, Value) else constant(x, dtype) for x in operands)
+
+
+def _folded(node: Node) -> tuple[Array, ...]:
+    arrays = [value.data for value in node.inputs if value.data is not None]
+    is_small = sum(array.size for array in arrays) < _LEAST_REMEMBERED_ELEMENTS
+    if is_small or not is_recording() or node.subgraphs():
+        return evaluate_node(node, arrays)
+    # Their spelling tells 0.0 from -0.0.
+    key = (node.op, repr(node.attrs), *map(Content, arrays))
+    return remembered(key, lambda: evaluate_node(node, arrays))
 
 
 def _should_fold(node: Node) -> bool:

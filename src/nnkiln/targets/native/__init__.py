@@ -16,11 +16,10 @@ from nnkiln.passes.simplification import simplify
 from nnkiln.targets.native import processors
 from nnkiln.targets.native.code.compiler import Compiler
 from nnkiln.targets.native.legalization import legalize
-from nnkiln.targets.native.linking import ENTRY, Image, link
+from nnkiln.targets.native.linking import Image, link
 from nnkiln.targets.native.planning import Observer, plan_actions, variables_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
-from nnkiln.targets.native.runtime.loader import load
 from nnkiln.targets.program import Program
 
 # A model that touches less memory than this is over before another thread could use the GIL.
@@ -34,16 +33,17 @@ def compile_graph(
     processor = replace(processors.runnable(cpu), strict=strict)
     with Compiler(processor.machine) as compiler:
         image = build_image(graph, processor, compiler.add)
-        code = load(compiler.finish(image.functions[-1]), ENTRY)
+        code = compiler.finish(image.functions[-1])
     variables = variable_arrays(graph, image, {} if state is None else state)
     inputs, outputs = ([x.type for x in values] for values in (graph.inputs, graph.outputs))
-    touched = image.weights.nbytes + image.arena_bytes + sum(x.nbytes for x in (*inputs, *outputs))
-    is_long = touched >= _BYTES_WORTH_RELEASING_THE_GIL or any(
+    weights = (image.weights, *image.borrowed)
+    touched = sum(x.nbytes for x in weights) + sum(x.nbytes for x in (*inputs, *outputs))
+    is_long = touched + image.arena_bytes >= _BYTES_WORTH_RELEASING_THE_GIL or any(
         n.op == "while" for n in graph.walk()
     )
     call = bind(
         code,
-        image.weights,
+        weights,
         image.arena_bytes,
         image.failures,
         (inputs, outputs),

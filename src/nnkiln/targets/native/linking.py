@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
+from nnkiln.core import memo
 from nnkiln.ir.types import BOOL, INT32, Array
 from nnkiln.passes.arena import Lifetime, plan_arena
 from nnkiln.targets.native.code.builder import POINTER, Function, Reg
 from nnkiln.targets.native.code.llvm_text import Printed, print_function, print_module
+from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.kernel import ALIGNMENT
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop
 from nnkiln.targets.native.processors import FloatMode
@@ -19,9 +19,16 @@ from nnkiln.targets.native.runtime.memory import aligned_bytes
 from nnkiln.targets.native.views import Buffer, Space, View
 
 ENTRY = "run"
+# Smaller constants are copied, and so lie beside those that are used next.
+_LEAST_SHARED_BYTES = 4 << 10
 
 # In the arena or the weights: of each buffer, and of the constants of each call.
 Offsets: TypeAlias = dict[Buffer | Call, int]
+
+
+class _Group(NamedTuple):
+    pieces: tuple[tuple[int, Piece], ...]  # each with its offset
+    nbytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,11 +36,13 @@ class Image:
     """The last function is `status run(weights, arena, io)`.
 
     `io` holds pointers to the inputs, the outputs and the `variables`.
-    A status of n > 0 stands for failures[n - 1].
+    A status of n > 0 stands for failures[n - 1]. The `borrowed` weights lie in the memory of
+    earlier programs, and the code finds them by their distance from `weights`.
     """
 
     functions: tuple[Printed, ...]
     weights: Array
+    borrowed: Sequence[Array]
     arena_bytes: int
     variables: tuple[str, ...]
     failures: tuple[str, ...]
@@ -47,12 +56,12 @@ def link(
     actions: Sequence[Action], variables: tuple[str, ...], flush_subnormals: FloatMode | None
 ) -> Image:
     offsets, arena_bytes = _plan_arena(actions)
-    weights = _pack_weights(actions, offsets)
+    weights, borrowed = _pack_weights(actions, offsets)
     driver = _Driver(offsets, flush_subnormals)
     driver.perform(actions)
     driver.leave(0)
     functions = (*driver.kernels.values(), print_function(driver.f, ENTRY))
-    return Image(functions, weights, arena_bytes, variables, tuple(driver.failures))
+    return Image(functions, weights, borrowed, arena_bytes, variables, tuple(driver.failures))
 
 
 class _Driver:
@@ -147,21 +156,36 @@ def _plan_arena(actions: Sequence[Action]) -> tuple[Offsets, int]:
     return dict(zip(lifetimes, offsets, strict=True)), size + ALIGNMENT
 
 
-def _pack_weights(actions: Sequence[Action], offsets: Offsets) -> Array:
-    """Lay out the constants in the order of their use, and enter their places in `offsets`."""
-    pieces: list[tuple[int, Array]] = []
-    size = 0
+def _constant_groups(actions: Sequence[Action]) -> dict[Buffer | Call, _Group]:
+    """The constants that each call and each stored buffer finds at one address, in order of use."""
+    groups: dict[Buffer | Call, _Group] = {}
     for action, buffers in _in_order(actions):
         if isinstance(action, Call):
-            offsets[action] = size
-            pieces += [(size + offset, array) for offset, array in action.constants]
-            size += action.constant_bytes
+            groups[action] = _Group(action.constants, action.constant_bytes)
         for buffer in buffers:
-            if buffer not in offsets and buffer.data is not None:
-                offsets[buffer] = size
-                pieces.append((size, buffer.data))
-                size += -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
-    weights = aligned_bytes(size)
-    for offset, array in pieces:
-        np.ndarray(array.shape, array.dtype, weights, offset)[...] = array
-    return weights
+            if buffer not in groups and buffer.data is not None:
+                size = -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT
+                groups[buffer] = _Group(((0, Piece(buffer.data, buffer.data.nbytes)),), size)
+    return groups
+
+
+def _pack_weights(actions: Sequence[Action], offsets: Offsets) -> tuple[Array, list[Array]]:
+    """Lay out the constants that no earlier program holds, and enter all places in `offsets`."""
+    groups = _constant_groups(actions)
+    keys = {
+        user: tuple((offset, piece.key) for offset, piece in group.pieces)
+        for user, group in groups.items()
+        if group.nbytes >= _LEAST_SHARED_BYTES and memo.is_recording()
+    }
+    borrowed = {user: held for user, key in keys.items() if (held := memo.recall(key)) is not None}
+    own = {user: group for user, group in groups.items() if user not in borrowed}
+    weights, start = aligned_bytes(sum(group.nbytes for group in own.values())), 0
+    for user, group in own.items():
+        offsets[user], memory = start, weights[start : start + group.nbytes]
+        start += group.nbytes
+        for offset, piece in group.pieces:
+            piece.write(memory, offset)
+        if user in keys:
+            memo.remember(keys[user], memory)
+    offsets |= {user: held.ctypes.data - weights.ctypes.data for user, held in borrowed.items()}
+    return weights, list(borrowed.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,6 +43,8 @@ class Contraction:
     weights: Array | View
     bias: Array  # [set, channel]
     batched: bool  # whether the sets lie along the result's first axis or along its last
+    # Brings the weights into that form, if they are not in it yet.
+    transform: Callable[[Array], Array] = np.asarray
 
     @property
     def sets(self) -> int:
@@ -151,7 +153,7 @@ def convolution(cpu: Processor, node: Node, x: View) -> Contraction:
         pixels=node.output.shape[:3],
         runs=((height, row * gap_down), (1 if whole_rows else width, column * gap_across)),
         run_length=depth * width if whole_rows else depth,
-        weights=weights.reshape(sets, len(bias) // sets, -1),
+        weights=weights.reshape(sets, len(bias) // sets, height, width, depth),
         bias=bias.reshape(sets, -1),
         batched=False,
     )

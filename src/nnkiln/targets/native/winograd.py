@@ -36,6 +36,12 @@ class Algorithm:
         """The products in a square tile of results."""
         return (self.size + 2) ** 2
 
+    def transformed(self, direct: Array) -> Array:
+        """[plane, channel, depth]. Transformed integers are far too small for float32 to round."""
+        taps = np.asarray(direct, FLOAT32).reshape(direct.shape[1], 9, -1)
+        matrix = np.kron(self.weights, self.weights).astype(FLOAT32)
+        return np.asarray(matrix @ taps).swapaxes(0, 1)
+
 
 def _data_for_2(d: Sequence[Reg], _: MultiplyAdd) -> list[Reg]:
     return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
@@ -92,7 +98,7 @@ def algorithms(node: Node, direct: Contraction) -> list[Algorithm]:
     weights = np.asarray(direct.weights)
     if direct.dot.sums == INT32:
         # Transformed bytes fit 16 bits. Sums may wrap on the way, but the result may not.
-        largest = 255 * int(np.abs(weights, dtype=INT32).sum(axis=2).max())
+        largest = 255 * int(np.abs(weights, dtype=INT32).sum(axis=(2, 3, 4)).max())
         if any(x.dtype.itemsize > 1 for x in node.inputs[:2]) or 4 * largest >= 2**31:
             return []
     elif not np.isfinite(weights).all():
@@ -106,7 +112,7 @@ def tile_counts(direct: Contraction, algorithm: Algorithm) -> Shape:
 
 
 def products(direct: Contraction, algorithm: Algorithm, tiles: int) -> tuple[Contraction, View]:
-    """The products for a block of tiles, and where they go. Their weights are yet to be set."""
+    """The products for a block of tiles, and where they go."""
     dot, planes, depth = direct.dot, algorithm.planes, direct.x.shape[3]
     data = _scratch(dot.data, (planes, tiles, depth))
     problem = Contraction(
@@ -116,18 +122,12 @@ def products(direct: Contraction, algorithm: Algorithm, tiles: int) -> tuple[Con
         pixels=(1, 1, tiles),
         runs=((1, 0), (1, 0)),
         run_length=depth,
-        weights=np.empty(0),
+        weights=direct.weights,
         bias=np.zeros((planes, direct.channels), dot.sums),
         batched=True,
+        transform=algorithm.transformed,
     )
     return problem, _scratch(dot.sums, (planes, tiles, direct.channels))
-
-
-def transformed_weights(direct: Contraction, algorithm: Algorithm) -> Array:
-    """[plane, channel, depth]. Transformed integers are far too small for float32 to round."""
-    taps = np.asarray(direct.weights, FLOAT32).reshape(direct.channels, 9, -1)
-    matrix = np.kron(algorithm.weights, algorithm.weights).astype(FLOAT32)
-    return np.asarray(matrix @ taps, direct.dot.weights).swapaxes(0, 1)
 
 
 def _scratch(dtype: DType, shape: Shape) -> View:

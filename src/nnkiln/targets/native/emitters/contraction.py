@@ -12,6 +12,7 @@ from nnkiln.ir.graph import Node
 from nnkiln.ir.types import Array, DType
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.code.index import weighted_sum
+from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.elementwise import finish
 from nnkiln.targets.native.emitters.kernel import Kernel, Site
 from nnkiln.targets.native.emitters.primitives import dot, packing_order
@@ -130,12 +131,12 @@ def _weights(
 
         return load_in_place
 
-    # [set, panel, step, lane, depth], which is the order in which they are read
-    chosen = panel.first + panel.width * np.arange(panel.count)[:, None] + _padded(panel, lanes)
-    stored = schedule.stored_weights
-    packed = _by_steps(view.astype(stored), problem)[:, chosen].swapaxes(2, 3)
-    place, vector_size = kernel.pack(packed), lanes * kind.depth
-    step_size = packed.shape[3] * kind.depth
+    stored, channels = schedule.stored_weights, tuple(_padded(panel, lanes).tolist())
+    starts = range(panel.first, panel.first + panel.count * panel.width, panel.width)
+    packing = _Packing(problem.transform, stored, starts, channels, problem.run_length, kind.depth)
+    vector_size, step_size = lanes * kind.depth, len(channels) * kind.depth
+    nbytes = problem.sets * panel.count * steps * step_size * stored.itemsize
+    place = kernel.pack(Piece(view, nbytes, packing))
 
     def load_packed(weight_set: Index, number: Index, step: Index, vector: int) -> Reg:
         row = (weight_set * panel.count + number) * steps + step
@@ -150,13 +151,32 @@ def _padded(panel: _Panel, lanes: int) -> Array:
     return np.pad(panel.channels, (0, -panel.width % lanes), mode="edge")
 
 
-def _by_steps(weights: Array, problem: Contraction) -> Array:
-    """[set, channel, step, depth]. Each run is filled up to whole steps with zeros."""
-    depth = problem.dot.depth
-    runs = weights.reshape(*weights.shape[:2], -1, problem.run_length)
-    if spare := -problem.run_length % depth:
-        runs = np.pad(runs, [(0, 0), (0, 0), (0, 0), (0, spare)])
-    return runs.reshape(*weights.shape[:2], -1, depth)
+@dataclass(frozen=True, slots=True)
+class _Packing:
+    """Puts weights in the order in which they are read: [set, panel, step, lane, depth]."""
+
+    transform: Callable[[Array], Array]
+    stored: DType
+    starts: range  # the first channel of each panel
+    channels: tuple[int, ...]  # of the lanes, counted from there
+    run_length: int
+    depth: int
+
+    def __call__(self, weights: Array) -> Array:
+        steps = self._by_steps(self.transform(weights))
+        if self.channels == tuple(range(self.starts.step)):  # which needs no copy
+            chosen = steps[:, self.starts.start : self.starts.stop]
+            panels = chosen.reshape(len(steps), len(self.starts), -1, *steps.shape[2:])
+        else:
+            panels = steps[:, np.add.outer(self.starts, self.channels)]
+        return panels.astype(self.stored, copy=False).swapaxes(2, 3)
+
+    def _by_steps(self, weights: Array) -> Array:
+        """[set, channel, step, depth]. Each run is filled up to whole steps with zeros."""
+        runs = weights.reshape(*weights.shape[:2], -1, self.run_length)
+        if spare := -self.run_length % self.depth:
+            runs = np.pad(runs, [(0, 0), (0, 0), (0, 0), (0, spare)])
+        return runs.reshape(*weights.shape[:2], -1, self.depth)
 
 
 def _accumulate(

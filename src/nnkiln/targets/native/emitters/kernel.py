@@ -12,6 +12,7 @@ import numpy as np
 from nnkiln.ir.types import INT32, INT64, Array, Shape
 from nnkiln.targets.native.code.builder import INDEX, POINTER, ZERO, Function, Index, Reg, join
 from nnkiln.targets.native.code.index import weighted_sum
+from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.views import View, at_rank, dense_strides
 
@@ -89,7 +90,7 @@ class Kernel:
         self.arguments: list[View | int] = []
         self.failures: list[str] = []
         self.constants = self.f.parameter(POINTER)
-        self.packed: list[tuple[int, Array]] = []
+        self.packed: list[tuple[int, Piece]] = []
         self.packed_bytes = 0
         self._pointers: dict[View, Reg] = {}
         self._places: dict[bytes, int] = {}
@@ -112,17 +113,17 @@ class Kernel:
         self.arguments.append(value)
         return self.f.parameter(INDEX)
 
-    def pack(self, array: Array) -> int:
+    def pack(self, piece: Piece) -> int:
         """Add to the kernel's constants. Returns the place, in bytes."""
         place = self.packed_bytes
-        self.packed.append((place, array))
-        self.packed_bytes += -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+        self.packed.append((place, piece))
+        self.packed_bytes += -(-piece.nbytes // ALIGNMENT) * ALIGNMENT
         return place
 
     def pack_once(self, array: Array) -> int:
         content = array.tobytes()
         if content not in self._places:
-            self._places[content] = self.pack(array)
+            self._places[content] = self.pack(Piece(array, array.nbytes))
         return self._places[content]
 
     def fail_if(self, condition: Reg, message: str) -> None:

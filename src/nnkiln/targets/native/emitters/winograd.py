@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 from nnkiln.ir.graph import Node
@@ -25,7 +24,6 @@ def emit_winograd(
 ) -> None:
     f, algorithm, block = kernel.f, schedule.algorithm, schedule.block
     problem, products = winograd.products(direct, algorithm, block)
-    problem = replace(problem, weights=winograd.transformed_weights(direct, algorithm))
     counts = winograd.tile_counts(direct, algorithm)
     side, lanes = algorithm.size + 2, kernel.cpu.lanes(direct.dot.data)
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from nnkiln.ir.graph import Graph, Node, Origin, Value
-from nnkiln.ir.types import FLOAT32, Array, Shape
+from nnkiln.ir.types import FLOAT32, Shape
 from nnkiln.targets.native import problems
 from nnkiln.targets.native.code.llvm_text import Printed, print_function
+from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.border import emit_border
 from nnkiln.targets.native.emitters.kernel import Kernel
 from nnkiln.targets.native.emitters.nest import emit_elementwise, emit_reduction
@@ -30,7 +31,7 @@ from nnkiln.targets.native.views import Buffer, Encoding, Space, View, at_rank, 
 class Call:
     code: Printed
     arguments: tuple[View | int, ...]
-    constants: tuple[tuple[int, Array], ...]  # each with its offset
+    constants: tuple[tuple[int, Piece], ...]  # each with its offset
     constant_bytes: int
     failures: tuple[str, ...]
     origin: Origin | None

@@ -35,13 +35,14 @@ class _Words(np.ndarray[Any, Any]):
 
 def bind(
     code: Loaded,
-    weights: Array,
+    weights: Sequence[Array],
     arena_bytes: int,
     failures: Sequence[str],
     signature: tuple[Sequence[TensorType], Sequence[TensorType]],
     variables: Sequence[Array],
     releases_gil: bool,
 ) -> Callable[..., Any]:
+    """The code is given the first of the `weights`, and finds the others from there."""
     inputs, outputs = signature
     tensors = [*inputs, *outputs]
     shapes = [np.array(tensor.shape, np.intp) for tensor in tensors]
@@ -60,7 +61,7 @@ def bind(
 
     header = addresses() | {
         Header.RUN: code.address,
-        Header.WEIGHTS: weights.ctypes.data,
+        Header.WEIGHTS: weights[0].ctypes.data,
         Header.INPUTS: len(inputs),
         Header.OUTPUTS: len(outputs),
         Header.RELEASES_GIL: releases_gil,

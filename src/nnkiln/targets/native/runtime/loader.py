@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -23,15 +23,27 @@ class Loaded:
 
     address: int
     library: Any
+    callees: tuple[Loaded, ...] = ()  # in other libraries
 
 
 def load(objects: Iterable[bytes], symbol: str) -> Loaded:
+    return load_all(objects, [symbol], {})[symbol]
+
+
+def load_all(
+    objects: Iterable[bytes], symbols: Collection[str], imports: Mapping[str, Loaded]
+) -> dict[str, Loaded]:
+    """The caller must keep the `imports` for as long as code that calls them may run."""
     with _LOCK:
         builder = llvm.JITLibraryBuilder().add_current_process()
         for object_code in objects:
             builder.add_object_img(object_code)
-        library = builder.export_symbol(symbol).link(_linker(), f"nnkiln{next(_NUMBERS)}")
-        return Loaded(library[symbol], library)
+        for name, function in imports.items():
+            builder.import_symbol(name, function.address)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        library = builder.link(_linker(), f"nnkiln{next(_NUMBERS)}")
+        return {symbol: Loaded(library[symbol], library) for symbol in symbols}
 
 
 @cache
