@@ -49,6 +49,8 @@ def softmax(layer: Layer, x: Operand) -> Value:
 
 @layer_op("LOG_SOFTMAX", "input", for_each("T -> T"), note=_NOTE)
 def log_softmax(layer: Layer, x: Operand) -> Value:
+    if layer.options.get("precise_near_zero"):
+        return _composite(layer, "log_softmax", x, _precise_log_softmax)
     if not x.is_integer:
         return _composite(layer, "log_softmax", x, _float_log_softmax)
     check_quantized_as(layer.output, 16, limits(x.dtype)[1])
@@ -84,6 +86,18 @@ def _float_log_softmax(builder: Builder, x: Value) -> Value:
     exponent = builder.op("sub", x, _reduce(builder, "reduce_max", x))
     total = _reduce(builder, "reduce_sum", builder.op("exp", exponent))
     return builder.op("sub", exponent, builder.op("log", total))
+
+
+def _precise_log_softmax(builder: Builder, x: Value) -> Value:
+    """ONNX keeps the digits of a result near 0, so the sum is taken without its leading 1."""
+    op = builder.op
+    exponent = op("sub", x, _reduce(builder, "reduce_max", x))
+    ones = builder.cast(op("equal", exponent, 0), x.dtype)
+    lesser = _reduce(builder, "reduce_sum", op("sub", op("exp", exponent), ones))
+    excess = op("add", lesser, op("sub", _reduce(builder, "reduce_sum", ones), 1))
+    total = op("add", excess, 1)
+    rounded_away = op("sub", excess, op("sub", total, 1))
+    return op("sub", exponent, op("add", op("log", total), op("divide", rounded_away, total)))
 
 
 def _byte_softmax(builder: Builder, scale: float, dtype: DType, x: Value) -> Value:

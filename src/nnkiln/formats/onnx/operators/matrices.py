@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
+from nnkiln.core.builder import Builder
 from nnkiln.core.checks import NUMBERS, check_elements, check_rank, check_same_dtype
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.operand_checks import check_broadcasts_to
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value
-from nnkiln.ir.types import FLOAT32, FLOAT64, is_float
+from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, is_float
 from nnkiln.layers.common.floats import widened
-from nnkiln.layers.common.rows import filled
 from nnkiln.layers.products.matrices import broadcast_product
 
 
@@ -33,26 +33,39 @@ def matmul(t: Translation, a: Value, b: Value) -> Value:
 def gemm(t: Translation, a: Value, b: Value, c: Value | None) -> Value:
     builder, dtype = t.builder, a.dtype
     check_same_dtype(*(x.type for x in (a, b, c) if x))
-    check_rank("a", a.type, 2)
+    if t.opset < 29 or not a.shape:
+        check_rank("a", a.type, 2)
     check_rank("b", b.type, 2)
     a, b = (
-        builder.transpose(widened(builder, x), (1, 0) if t.integer(flag, 0) else (0, 1))
-        for x, flag in ((a, "transA"), (b, "transB"))
+        swapped(builder, x) if t.integer(flag, 0) and len(x.shape) > 1 else x
+        for x, flag in ((widened(builder, a), "transA"), (widened(builder, b), "transB"))
     )
-    alpha, beta = t.real("alpha", 1.0), t.real("beta", 1.0)
+    shape = (*a.shape[:-1], b.shape[1])
     if c:
-        check_broadcasts_to("c", c, (a.shape[0], b.shape[1]))
-    c = widened(builder, c) if c and beta else None
-    if alpha == beta == 1:
-        return builder.cast(product(t, a, b, c), dtype)
+        check_broadcasts_to("c", c, shape)
+    rows = a if len(a.shape) > 1 else builder.reshape(a, (1, *a.shape))
+    y = _scaled_product(t, rows, b, c and widened(builder, c))
+    return builder.cast(builder.reshape(y, shape), dtype)
+
+
+def _scaled_product(t: Translation, a: Value, b: Value, c: Value | None) -> Value:
+    builder, dtype = t.builder, a.dtype
+    alpha, beta = t.real("alpha", 1.0), t.real("beta", 1.0)
+    c = c if beta else None
+    if alpha == 1 and (beta == 1 or not c):
+        return product(t, a, b, c)
     # The factors are floats, whatever the operands are.
-    real = a.dtype if is_float(dtype) else FLOAT64
+    real = dtype if is_float(dtype) else FLOAT64
     y = t.op("mul", builder.cast(product(t, a, b), real), alpha)
     if c:
         y = t.op("add", y, t.op("mul", builder.cast(c, real), beta))
-    if is_float(dtype):
-        return builder.cast(y, dtype)
-    return t.op("cast", y, dtype=dtype, rounding="truncate")
+    return y if is_float(dtype) else t.op("cast", y, dtype=dtype, rounding="truncate")
+
+
+def swapped(builder: Builder, x: Value) -> Value:
+    """Each matrix transposed."""
+    *leading, rows, columns = range(len(x.shape))
+    return builder.transpose(x, (*leading, columns, rows))
 
 
 def product(t: Translation, a: Value, b: Value, addend: Value | None = None) -> Value:
@@ -63,10 +76,13 @@ def product(t: Translation, a: Value, b: Value, addend: Value | None = None) -> 
         raise GraphError(
             f"rows of {a.shape[-1]} values cannot meet columns of {depth}: {a.type} and {b.type}"
         )
-    if a.dtype != FLOAT32 or not a.type.size or not b.type.size:
+    if not is_float(a.dtype):
+        # Sums wrap, so their low bits are the same in a signed or a wider type.
+        sums = INT64 if a.dtype.itemsize > 4 else INT32
+        y = broadcast_product(builder, builder.cast(a, sums), builder.cast(b, sums), sums)
+        y = builder.cast(y, a.dtype)
+    elif a.dtype != FLOAT32 or not a.type.size or not b.type.size:
         y = broadcast_product(builder, a, b, a.dtype)
-        if not depth:
-            y = filled(builder, 0, y.dtype, y.shape)
     elif b.data is None or math.prod(b.shape[:-2]) != 1:
         y = t.layer("BATCH_MATMUL", a, b)
     else:

@@ -37,7 +37,7 @@ def along_rows(t: Translation, x: Value) -> Value:
         best = b.reshape(t.op("argmax", rows, axis=len(order) - 1), (*rows.shape[:-1], 1))
         y = t.op("equal", b.cast(best, INT32), positions(b, rows.shape[-1]))
     elif t.node.op.endswith("LogSoftmax"):
-        y = t.layer("LOG_SOFTMAX", rows)
+        y = t.layer("LOG_SOFTMAX", rows, precise_near_zero=True)
     else:
         y = t.layer("SOFTMAX", rows, beta=1.0)
     return b.cast(b.reshape(b.transpose(y, np.argsort(order).tolist()), x.shape), x.dtype)
