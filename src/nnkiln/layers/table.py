@@ -25,7 +25,7 @@ from nnkiln.ir.types import (
 # The engines whose reference kernels a lowering can reproduce.
 ROUNDINGS = ("litert", "micro")
 
-_HELD_AS = {"complex64": UINT64, "int2": INT8, "int4": INT8, "uint4": UINT8}
+_HELD_AS = {"complex64": UINT64, "int2": INT8, "int4": INT8, "uint2": UINT8, "uint4": UINT8}
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib
 import math
 import re
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from nnkiln.errors import FormatError, within
 from nnkiln.formats.onnx import schema
 from nnkiln.formats.onnx.protobuf import Message
-from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, Array, DType, Shape, TensorType
+from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, UNKNOWN, Array, DType, Shape, TensorType
 from nnkiln.layers.scope import check_size
 
 _OBJECT: DType = np.dtype(object)  # strings, sequences, maps and optionals
@@ -33,12 +33,12 @@ def declared_type(value_info: Message) -> TensorType:
     """A free axis gets the size 1, since the file suggests none."""
     kind = value_info.message("type", schema.TYPE)
     if not kind.has("tensor_type"):
-        return TensorType(_OBJECT, (), unknown_rank=True)
+        return TensorType(_OBJECT if kind.data else UNKNOWN, (), unknown_rank=True, is_open=True)
     tensor = kind.message("tensor_type", schema.TENSOR_TYPE)
     dims = tensor.message("shape", schema.SHAPE).messages("dim", schema.DIMENSION)
     sizes = [dim.integer("dim_value") if dim.has("dim_value") else -1 for dim in dims]
     return TensorType(
-        element_type(tensor.integer("elem_type")),
+        element_type(code) if (code := tensor.integer("elem_type")) else UNKNOWN,
         tuple(1 if size < 0 else size for size in sizes),
         free_axes=tuple(axis for axis, size in enumerate(sizes) if size < 0),
         unknown_rank=not tensor.has("shape"),
@@ -47,15 +47,19 @@ def declared_type(value_info: Message) -> TensorType:
     )
 
 
-def stored_array(tensor: Message, folder: Path | None) -> Array:
-    """`folder` is the model's own. Data in other files is read from there and nowhere else."""
+def stored_array(tensor: Message, model_path: Path | None) -> Array:
+    """Data in other files is read from the folder of `model_path`, and nowhere else."""
     with within(f"tensor {tensor.string('name')!r}"):
         dtype = element_type(tensor.integer("data_type"))
         shape = _shape(tensor, dtype)
         if dtype.hasobject:
             return np.broadcast_to(np.array("", object), shape)
-        width = _bits(dtype)
-        stored, needed = _stored_bytes(tensor, dtype, folder), -(-math.prod(shape) * width // 8)
+        width = bit_width(dtype)
+        needed = -(-math.prod(shape) * width // 8)
+        if tensor.integer("data_location") == _EXTERNAL:
+            stored = _external_bytes(tensor, needed, model_path)
+        else:
+            stored = _stored_bytes(tensor, dtype)
         if stored.size != needed:
             kind = TensorType(dtype, shape)
             raise FormatError(f"it is {kind}, which takes {needed} bytes, but it has {stored.size}")
@@ -65,16 +69,20 @@ def stored_array(tensor: Message, folder: Path | None) -> Array:
         return (stored != 0 if dtype.kind == "b" else stored.view(dtype)).reshape(shape)
 
 
-def sparse_array(sparse: Message, folder: Path | None) -> Array:
+def sparse_array(sparse: Message, model_path: Path | None) -> Array:
     values, indices = (
-        stored_array(sparse.message(name, schema.TENSOR), folder) for name in ("values", "indices")
+        stored_array(sparse.message(name, schema.TENSOR), model_path) for name in ("values", "indices")
     )
     dense = np.zeros(_shape(sparse, values.dtype), values.dtype)
+    misfit = FormatError("the indices of a sparse tensor do not fit its values or shape")
+    sizes = dense.shape if indices.ndim == 2 else (dense.size,)
+    if indices.dtype.kind != "i" or values.ndim != 1 or indices.shape[:1] != values.shape:
+        raise misfit
     try:
-        flat = np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim > 1 else indices
-        dense.reshape(-1)[flat] = values
-    except (ValueError, TypeError, IndexError):
-        raise FormatError("the indices of a sparse tensor do not fit its values or shape") from None
+        coordinates = indices.reshape(values.size, len(sizes)).T
+        dense.reshape(-1)[np.ravel_multi_index(tuple(coordinates), sizes)] = values
+    except ValueError:
+        raise misfit from None
     return dense
 
 
@@ -86,14 +94,12 @@ def _shape(tensor: Message, dtype: DType) -> Shape:
     return shape
 
 
-def _bits(dtype: DType) -> int:
+def bit_width(dtype: DType) -> int:
     narrow = re.match(r"(?:u?int|float)([246])(?![0-9])", dtype.name)
     return int(narrow[1]) if narrow else 8 * dtype.itemsize
 
 
-def _stored_bytes(tensor: Message, dtype: DType, folder: Path | None) -> Array:
-    if tensor.integer("data_location") == _EXTERNAL:
-        return _external_bytes(tensor, folder)
+def _stored_bytes(tensor: Message, dtype: DType) -> Array:
     if tensor.has("raw_data"):
         return np.frombuffer(tensor.chunk("raw_data"), UINT8)
     for name, kind in (("float_data", FLOAT32), ("double_data", FLOAT64)):
@@ -104,22 +110,34 @@ def _stored_bytes(tensor: Message, dtype: DType, folder: Path | None) -> Array:
     return tensor.integers(name).astype(f"u{min(dtype.itemsize, 8)}").view(UINT8)
 
 
-def _external_bytes(tensor: Message, folder: Path | None) -> Array:
+def _external_bytes(tensor: Message, needed: int, model_path: Path | None) -> Array:
     entries = tensor.messages("external_data", schema.ENTRY)
     fields = {entry.string("key"): entry.string("value") for entry in entries}
     location = fields.get("location", "")
-    if folder is None:
+    if model_path is None:
         raise FormatError(f"its data is in the file {location!r}, so load the model by its path")
     try:
-        path = (folder / location.replace("\\", "/")).resolve()
-        if not path.is_relative_to(folder.resolve()):
-            raise FormatError(f"its data is in {location!r}, which is outside the model's folder")
-        if not path.is_file():
-            raise FormatError(f"its data is in {location!r}, which is not beside the model")
-        offset, size = int(fields.get("offset", 0)), path.stat().st_size
-        length = int(fields.get("length", size - offset))
+        path = _beside(model_path, location)
+        offset, length = int(fields.get("offset", 0)), int(fields.get("length", needed))
+        size = path.stat().st_size
         if not 0 <= offset <= offset + length <= size:
             raise FormatError(f"it takes {length} bytes at {offset}, but {location!r} has {size}")
         return np.fromfile(path, UINT8, length, offset=offset)
     except (OSError, ValueError, RuntimeError) as error:
         raise FormatError(f"its data in {location!r} cannot be read: {error}") from None
+
+
+def _beside(model_path: Path, location: str) -> Path:
+    """A model that is a link has two folders. In a download cache its data is a link as well."""
+    spelt = PureWindowsPath(location)  # which takes either separator
+    outside = FormatError(f"its data is in {location!r}, which is outside the model's folder")
+    if spelt.anchor or ".." in spelt.parts:
+        raise outside
+    folders = model_path.parent.resolve(), model_path.resolve().parent
+    for folder in folders:
+        path = folder.joinpath(*spelt.parts).resolve()
+        if not any(map(path.is_relative_to, folders)):
+            raise outside
+        if path.is_file():
+            return path
+    raise FormatError(f"its data is in {location!r}, which is not beside the model")

@@ -39,7 +39,7 @@ from nnkiln.formats.onnx.reader import read_module
 from nnkiln.ir.module import Module
 
 
-def read_translatable(data: bytes, folder: Path | None) -> Module:
-    module = read_module(data, folder)
+def read_translatable(data: bytes, model_path: Path | None) -> Module:
+    module = read_module(data, model_path)
     enter_functions(module.graph)
     return module

@@ -7,9 +7,9 @@ import math
 
 import numpy as np
 
-from nnkiln.core.checks import NUMBERS, check_elements, check_same_dtype
+from nnkiln.core.checks import FLOATS, NUMBERS, check_elements, check_same_dtype
 from nnkiln.errors import GraphError
-from nnkiln.formats.onnx.operators.unary import expm1, log1p, of_floats
+from nnkiln.formats.onnx.operators.unary import Function, expm1, log1p, of_floats
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, is_integer, limits
@@ -27,7 +27,7 @@ def relu(t: Translation, x: Value) -> Value:
     return t.op("clamp", x, low=zero, high=_extent(x)[1])
 
 
-@onnx_op("Clip", "input minimum? maximum?")
+@onnx_op("Clip", "input minimum? maximum?", "From opset 11 on an absent bound lets infinity pass.")
 def clip(t: Translation, x: Value, minimum: Value | None, maximum: Value | None) -> Value:
     """Where the bounds cross, the maximum prevails."""
     check_elements("the input", x.dtype, NUMBERS)
@@ -110,6 +110,23 @@ def gelu(t: Translation, x: Value) -> Value:
 @of_floats("Swish")
 def swish(t: Translation, x: Value) -> Value:
     return t.op("mul", x, t.op("sigmoid", _scaled(t, x, t.real("alpha", 1.0))))
+
+
+@onnx_op("GeGLU", "gate input")
+def geglu(t: Translation, gate: Value, x: Value) -> Value:
+    return _gated(t, gelu, gate, x)
+
+
+@onnx_op("SwiGLU", "gate input")
+def swiglu(t: Translation, gate: Value, x: Value) -> Value:
+    return _gated(t, swish, gate, x)
+
+
+def _gated(t: Translation, activation: Function, gate: Value, x: Value) -> Value:
+    check_elements("the gate", gate.dtype, FLOATS)
+    if gate.type != x.type:
+        raise GraphError(f"the gate is {gate.type}, but the input is {x.type}")
+    return in_float32(t.builder, lambda gate, x: t.op("mul", activation(t, gate), x), gate, x)
 
 
 @of_floats("Elu")

@@ -17,7 +17,6 @@ _CORE_OPS = {
     "And": ("logical_and", "a b"),
     "Or": ("logical_or", "a b"),
     "Xor": ("logical_xor", "a b"),
-    "Not": ("logical_not", "input"),
     "BitwiseAnd": ("bitwise_and", "a b"),
     "BitwiseOr": ("bitwise_or", "a b"),
     "BitwiseXor": ("bitwise_xor", "a b"),
@@ -38,6 +37,7 @@ def _swapped(op: str, t: Translation, a: Value, b: Value) -> Value:
 
 for _name, (_op, _operands) in _CORE_OPS.items():
     onnx_op(_name, _operands)(functools.partial(_core_op, _op))
+onnx_op("Not", "input", since=1)(functools.partial(_core_op, "logical_not"))
 for _name, _op in {"Less": "greater", "LessOrEqual": "greater_equal"}.items():
     onnx_op(_name, "a b")(functools.partial(_swapped, _op))
 
