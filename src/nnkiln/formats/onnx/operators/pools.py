@@ -158,7 +158,12 @@ def _in_column_order(b: Builder, places: Value, sizes: Sequence[int]) -> Value:
     return turned
 
 
-@onnx_op("AveragePool", "input")
+@onnx_op(
+    "AveragePool",
+    "input",
+    "What `ceil_mode` adds beyond the pads is not counted, as in PyTorch and ONNX Runtime. "
+    "With dilation, which PyTorch lacks, `count_include_pad` counts it, as in ONNX's evaluator.",
+)
 def average_pool(t: Translation, x: Value) -> Value:
     b = t.builder
     return b.cast(channels_first(b, averages(t, channels_last(b, in_floats(b, x)), x)), x.dtype)
@@ -168,6 +173,8 @@ def averages(t: Translation, cells: Value, like: Value) -> Value:
     """Of channels-last floats, which channels-first have the shape of `like`."""
     axes, counts_padding = pool_spans(t, like), t.integer("count_include_pad", 0)
     stated = windows.spans(t, like.shape, t.integers("kernel_shape")) if counts_padding else ()
+    if stated and any(axis.dilation > 1 for axis in axes):
+        stated = axes
     return _sums_over(t.builder, cells, axes, _cell_counts(axes, stated))
 
 

@@ -1,0 +1,136 @@
+"""Folds constant arithmetic after a convolution, and transposes before one, into its weights.
+
+Floats then round differently in their last bits. A quantiser could turn that into a whole step, so
+whatever leads to one is left as it is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nnkiln.core.builder import Builder
+from nnkiln.ir.graph import Graph, Node, Value, constant
+from nnkiln.ir.types import FLOAT32, FLOAT64, Array, is_float, is_integer
+
+_PRODUCTS = ("conv2d", "conv3d", "depthwise_conv2d", "transpose_conv2d")
+_ARITHMETIC = ("add", "sub", "mul", "divide")
+# They may stand in between, if they keep the channels.
+_MOVEMENTS = ("reshape", "slice")
+
+
+def fold_into_weights(graph: Graph) -> Graph:
+    if not any(node.op in _PRODUCTS for node in graph.nodes):
+        return graph
+    readers, outputs = graph.consumers(), set(graph.outputs)
+    sole_reader = {x: of[0] for x, of in readers.items() if len(of) == 1 and x not in outputs}
+    uses = Counter(x for node in graph.nodes for x in node.inputs)
+    exact = _leading_to_quantizers(graph)
+    b = Builder()
+    current = {x: b.input(x.dtype, x.shape, x.name) for x in graph.inputs}
+    folded: set[Node] = set()
+    for node in graph.nodes:
+        b.origin = node.origin
+        inputs = tuple(current.get(x, x) for x in node.inputs)
+        if node in folded:
+            current[node.output] = next(x for x in inputs if x.data is None)
+            continue
+        if node.op in _PRODUCTS and node.output not in exact and _has_stored_floats(node):
+            (x, weights, bias), is_shared = inputs, uses[node.inputs[1]] > 1
+            steps = list(_affine_steps(node.output, sole_reader, may_scale=not is_shared))
+            if steps and (scaled := _scaled(node, weights, bias, steps)):
+                weights, bias = scaled
+                folded.update(step for step, _, _ in steps)
+            if node.op == "conv2d" and not is_shared:
+                x, weights = _without_transpose(b, x, weights)
+            inputs = x, weights, bias
+        current.update(zip(node.outputs, b.add(replace(node, inputs=inputs)), strict=True))
+    return b.graph(*(current.get(y, y) for y in graph.outputs), name=graph.name)
+
+
+def _has_stored_floats(product: Node) -> bool:
+    x, *parameters = product.inputs
+    return x.data is None and all(p.data is not None and p.dtype == FLOAT32 for p in parameters)
+
+
+def _leading_to_quantizers(graph: Graph) -> set[Value]:
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        nested = (inner for body in node.subgraphs().values() for inner in body.walk())
+        if any(map(_quantizes, (node, *nested))) or not found.isdisjoint(node.outputs):
+            found.update(node.inputs)
+    return found
+
+
+def _quantizes(node: Node) -> bool:
+    return node.op == "cast" and is_float(node.inputs[0].dtype) and is_integer(node.output.dtype)
+
+
+def _affine_steps(
+    y: Value, sole_reader: Mapping[Value, Node], may_scale: bool
+) -> Iterator[tuple[Node, Array, Array]]:
+    """The nodes that in turn scale and shift each channel, with their scales and shifts."""
+    channels = y.shape[-1]
+    while (node := sole_reader.get(y)) and node.op in (*_ARITHMETIC, *_MOVEMENTS):
+        if node.output.shape[-1:] != (channels,):
+            return
+        if node.op in _ARITHMETIC:
+            step = _scale_and_shift(node, y)
+            if step is None or not (may_scale or (step[0] == 1).all()):
+                return
+            yield node, *step
+        y = node.output
+
+
+def _scale_and_shift(node: Node, y: Value) -> tuple[Array, Array] | None:
+    is_first = node.inputs[0] is y
+    other, one, zero = node.inputs[is_first], np.ones(()), np.zeros(())
+    if other.data is None or node.output.shape != y.shape or math.prod(other.shape[:-1]) != 1:
+        return None
+    values = other.data.astype(FLOAT64).reshape(-1)
+    if node.op == "divide":
+        return (1 / values, zero) if is_first and values.all() else None
+    if node.op == "sub":
+        return (one, -values) if is_first else (-one, values)
+    return (values, zero) if node.op == "mul" else (one, values)
+
+
+def _scaled(
+    product: Node, weights: Value, bias: Value, steps: Sequence[tuple[Node, Array, Array]]
+) -> tuple[Value, Value] | None:
+    """(W x + b) * scale + shift = (scale W) x + (b * scale + shift), unless that overflows."""
+    assert weights.data is not None and bias.data is not None
+    factors = np.ones(product.output.shape[-1])
+    with np.errstate(all="ignore"):
+        start = factors * bias.data
+        for _, scale, shift in steps:
+            factors, start = factors * scale, start * scale + shift
+        start, factors, matrix = start.astype(FLOAT32), factors.astype(FLOAT32), weights.data
+        if (factors != 1).any():
+            is_depthwise = product.op == "depthwise_conv2d"
+            along = matrix.shape[2:] if is_depthwise else (len(matrix), *[1] * (matrix.ndim - 1))
+            matrix = matrix * factors.reshape(along)
+            if not np.isfinite(matrix).all():
+                return None
+            weights = constant(matrix, name=weights.name)
+    return (weights, constant(start, name=bias.name)) if np.isfinite(start).all() else None
+
+
+def _without_transpose(b: Builder, x: Value, weights: Value) -> tuple[Value, Value]:
+    """Where axes are exchanged and then flattened into the channels, the weights can be instead."""
+    reshape = b.producer(x)
+    transpose = b.producer(reshape.inputs[0]) if reshape and reshape.op == "reshape" else None
+    if not transpose or transpose.op != "transpose" or x.shape[-1] != weights.shape[-1]:
+        return x, weights
+    perms, shape = transpose.attrs["perms"], transpose.output.shape
+    for kept in range(len(shape)):
+        if math.prod(shape[kept:]) == x.shape[-1] and perms[:kept] == tuple(range(kept)):
+            apart = b.reshape(weights, (math.prod(weights.shape[:-1]), *shape[kept:]))
+            back = (1 + perms.index(axis) - kept for axis in range(kept, len(shape)))
+            turned = b.reshape(b.transpose(apart, (0, *back)), weights.shape)
+            return b.reshape(transpose.inputs[0], x.shape), turned
+    return x, weights
