@@ -13,8 +13,20 @@ from numpy.typing import ArrayLike
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.types import FLOAT64, INT8, INT16, INT32, INT64, Array, DType, limits
-from nnkiln.layers.table import Operand, Result
+from nnkiln.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, Array, DType, limits
+from nnkiln.layers.table import Layer, Operand, Result
+
+
+def rounds_as_onnx(layer: Layer) -> bool:
+    """With the option rounding="onnx", scales are combined in float32 and ties go to even."""
+    return layer.options.get("rounding") == "onnx"
+
+
+def float32_ratio(first: ArrayLike, second: ArrayLike, divisor: ArrayLike) -> Array:
+    """first * second / divisor as ONNX Runtime computes it, but never infinite."""
+    with np.errstate(all="ignore"):
+        product = np.asarray(first, FLOAT32) * np.asarray(second, FLOAT32)
+        return np.asarray(np.minimum(product / np.asarray(divisor, FLOAT32), np.finfo(FLOAT32).max))
 
 
 def is_quantized(tensor: Result) -> bool:
@@ -73,6 +85,8 @@ def rescale(
     """(x - input_zp) * scale + output_zp, saturated. `scale` is one number, or one per channel."""
     if rounding == "float64_away":
         operands = constant(scale, FLOAT64), constant(0, INT8)
+    elif rounding == "float32_even":
+        operands = constant(scale, FLOAT32), constant(0, INT8)
     else:
         multiplier, shift = integer_scale(scale)
         operands = constant(multiplier, INT32), constant(shift, INT8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
@@ -13,9 +14,11 @@ from nnkiln.layers.common.floats import complex_of, imaginary_part, in_float32, 
 from nnkiln.layers.common.quantized import (
     centered,
     check_symmetric,
+    float32_ratio,
     is_quantized,
     requantize,
     rescale,
+    rounds_as_onnx,
     scale_exponent,
 )
 from nnkiln.layers.elementwise.activations import FUSED_ACTIVATIONS, activate, activate_plain
@@ -37,6 +40,8 @@ def _sum(op: str, layer: Layer, a: Operand, b: Operand) -> Value:
     if not is_quantized(output):
         return activate_plain(layer, _apply(builder, op, a.value, b.value))
     check_symmetric(a, b, output)
+    if rounds_as_onnx(layer):
+        return activate(layer, _sum_rounded_once(op, layer, a, b))
     if shifts := _aligning_shifts(layer, a, b):
         wide = centered(builder, a), centered(builder, b)
         terms, scale = list(map(functools.partial(shift_away, builder), wide, shifts)), 1.0
@@ -54,6 +59,18 @@ for _op in ("add", "sub"):
         note=_INFINITY,
         fused_activation_function=FUSED_ACTIVATIONS,
     )(functools.partial(_sum, _op))
+
+
+def _sum_rounded_once(op: str, layer: Layer, a: Operand, b: Operand) -> Value:
+    """Of bytes. Each is multiplied by its scale in 22 bits, so that the sum fits an int32."""
+    builder, output = layer.builder, layer.output
+    unit = 2.0 ** (math.frexp(max(a.scale, b.scale) / output.scale)[1] - 22)
+    terms = (
+        builder.op("mul", centered(builder, x), round(x.scale / output.scale / unit))
+        for x in (a, b)
+    )
+    scale = min(unit, 2.0**31)
+    return requantize(builder, builder.op(op, *terms), scale, output, rounding="float32_even")
 
 
 def _aligning_shifts(layer: Layer, a: Operand, b: Operand) -> tuple[int, int] | None:
@@ -114,6 +131,9 @@ def mul(layer: Layer, a: Operand, b: Operand) -> Value:
         return activate_plain(layer, _apply(builder, "mul", a.value, b.value))
     check_symmetric(a, b, output)
     product = builder.op("mul", centered(builder, a), centered(builder, b))
+    if rounds_as_onnx(layer):
+        ratio = float32_ratio(a.scale, b.scale, output.scale)
+        return activate(layer, requantize(builder, product, ratio, output, rounding="float32_even"))
     scale = a.scale * b.scale / output.scale
     if output.dtype != a.dtype:
         high = builder.op("arithmetic_right_shift", product, 15, round=True)

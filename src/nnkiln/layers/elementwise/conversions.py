@@ -9,7 +9,8 @@ from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT32, DType, Shape, is_float, is_integer, limits
 from nnkiln.layers.common.floats import complex_of, real_part, widened
-from nnkiln.layers.common.quantized import requantize
+from nnkiln.layers.common.lookup import every_step, look_up
+from nnkiln.layers.common.quantized import float32_ratio, requantize, rounds_as_onnx
 from nnkiln.layers.table import Layer, Operand, Result, core_dtype, layer_op
 
 _CASTABLE = (
@@ -55,6 +56,8 @@ def cast(layer: Layer, x: Operand) -> Value:
 )
 def quantize(layer: Layer, x: Operand) -> Value:
     builder, output = layer.builder, layer.output
+    if x.is_integer and rounds_as_onnx(layer):
+        return _through_float32(layer, x)
     if x.is_integer:
         return requantize(builder, x.value, x.scale / output.scale, output, input_zp=x.zero_point)
     scale, zero_point = _parameters(output, x.shape)
@@ -62,8 +65,22 @@ def quantize(layer: Layer, x: Operand) -> Value:
     # Bounding the steps keeps the sum below from wrapping, whatever the input.
     steps = builder.op("divide", x.value, scale)
     steps = builder.op("clamp", steps, low=float(low - high), high=float(high - low))
-    stored = builder.op("add", builder.op("cast", steps, dtype=INT32, rounding="away"), zero_point)
+    ties = "even" if rounds_as_onnx(layer) else "away"
+    stored = builder.op("add", builder.op("cast", steps, dtype=INT32, rounding=ties), zero_point)
     return builder.cast(builder.op("clamp", stored, low=low, high=high), core_dtype(output.dtype))
+
+
+def _through_float32(layer: Layer, x: Operand) -> Value:
+    """What dequantising a byte and quantising it gives: by one product, if that never differs."""
+    output, steps = layer.output, every_step(x).astype(FLOAT32)
+    ratio = float32_ratio(x.scale, 1, output.scale)
+    with np.errstate(over="ignore"):
+        exact = np.rint(steps * np.float32(x.scale) / np.float32(output.scale))
+        if not np.array_equal(exact, np.rint(steps * ratio)):
+            return look_up(layer, x, exact)
+    return requantize(
+        layer.builder, x.value, ratio, output, input_zp=x.zero_point, rounding="float32_even"
+    )
 
 
 @layer_op("DEQUANTIZE", "input", [f"int8|uint8|int16|{_SUB_BYTE}|float16 -> float32"])

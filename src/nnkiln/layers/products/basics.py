@@ -12,7 +12,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, Array, DType, is_integer
-from nnkiln.layers.common.quantized import integer_scale, requantize
+from nnkiln.layers.common.quantized import float32_ratio, integer_scale, requantize, rounds_as_onnx
 from nnkiln.layers.products import hybrid
 from nnkiln.layers.table import Layer, Operand
 
@@ -95,11 +95,16 @@ def add_bias(layer: Layer, y: Value, bias: Operand | None) -> Value:
 
 def output_scale(layer: Layer, x: Operand, weights: Operand, channel_axis: int = 0) -> Array:
     """What a sum is multiplied by to become the layer's output."""
-    return np.asarray(x.scale * hybrid.channel_scales(weights, channel_axis) / layer.output.scale)
+    weight_scales = hybrid.channel_scales(weights, channel_axis)
+    if rounds_as_onnx(layer):
+        return float32_ratio(x.scale, weight_scales, layer.output.scale)
+    return np.asarray(x.scale * weight_scales / layer.output.scale)
 
 
 def narrow(layer: Layer, total: Value, scale: Array) -> Value:
     """Integer sums round twice if they are int32, and once, by a 16-bit multiplier, if int64."""
+    if rounds_as_onnx(layer):
+        return requantize(layer.builder, total, scale, layer.output, rounding="float32_even")
     if total.dtype == INT32:
         return requantize(layer.builder, total, scale, layer.output)
     multiplier, shift = integer_scale(scale)

@@ -13,7 +13,7 @@ from nnkiln.core.checks import broadcast
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, DType, TensorType
-from nnkiln.layers.common.quantized import requantize
+from nnkiln.layers.common.quantized import requantize, rounds_as_onnx
 from nnkiln.layers.common.windows import image_of_rows
 from nnkiln.layers.elementwise.activations import FUSED_ACTIVATIONS, FUSED_CLAMPS, activate
 from nnkiln.layers.products import basics as products
@@ -78,7 +78,7 @@ def _plain_product(layer: Layer, x: Operand, weights: Operand, bias: Operand | N
     if not x.is_integer:
         return activate(layer, y)
     scale = products.output_scale(layer, x, weights)
-    if layer.rounding == "micro" or weights.dtype == INT16:
+    if layer.rounding == "micro" or weights.dtype == INT16 or rounds_as_onnx(layer):
         y = products.narrow(layer, y, scale)
     else:
         y = requantize(layer.builder, y, scale, layer.output, rounding="float64_away")

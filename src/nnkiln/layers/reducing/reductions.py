@@ -16,7 +16,14 @@ from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from nnkiln.layers.common.axes import read_integer, resolve_axes, resolve_axis
-from nnkiln.layers.common.quantized import centered, integer_scale, quantize_bound
+from nnkiln.layers.common.quantized import (
+    centered,
+    float32_ratio,
+    integer_scale,
+    quantize_bound,
+    requantize,
+    rounds_as_onnx,
+)
 from nnkiln.layers.movement.basics import (
     broadcast_to,
     check_quantized_alike,
@@ -73,6 +80,10 @@ def _mean(layer: Layer, x: Operand, axes: Collection[int], count: int) -> Value:
     builder = layer.builder
     if not count:
         return constant(0 if x.is_integer else math.nan, x.dtype)
+    if _is_narrow(x) and rounds_as_onnx(layer):
+        total = _reduce(builder, "reduce_sum", centered(builder, x), axes)
+        ratio = float32_ratio(x.scale, 1, layer.output.scale * count)
+        return requantize(builder, total, ratio, layer.output, rounding="float32_even")
     if _is_narrow(x):
         return _quantized_sum(layer, x, axes, count, divisor=count)
     if x.is_integer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -43,6 +43,20 @@ def conv(t: Translation, x: Value, weights: Value, bias: Value | None) -> Value:
 
 @onnx_op("ConvTranspose", "input filter bias?", _NOTE, since=1)
 def conv_transpose(t: Translation, x: Value, weights: Value, bias: Value | None) -> Value:
+    b = t.builder
+    filters, axes = transposed_filters(t, x, in_floats(b, weights, "filter"))
+    cells = channels_last(b, in_floats(b, x))
+    start = bias_vector(b, bias, filters.shape[0], cells.dtype)
+    is_plain = t.integer("group", 1) == 1 and len(axes) <= 2 and cells.dtype == FLOAT32
+    if is_plain and all(map(suits_layer, axes, x.shape[2:])):
+        y = as_layer(t, cells, filters, start, axes, t.layer)
+    else:
+        y = among_zeros(b, cells, filters, start, axes)
+    return b.cast(channels_first(b, y), x.dtype)
+
+
+def transposed_filters(t: Translation, x: Value, weights: Value) -> tuple[Value, list[Span]]:
+    """The weights as [filters, depth, ...], and where their copies lie."""
     b, taps, groups = t.builder, windows.filter_taps(t, x, weights), t.integer("group", 1)
     channels, share = weights.shape[:2]
     if channels != x.shape[1] or not 0 < groups <= channels or channels % groups:
@@ -51,17 +65,10 @@ def conv_transpose(t: Translation, x: Value, weights: Value, bias: Value | None)
         )
     axes = _output_spans(t, x.shape[2:], taps)
     check_size(TensorType(x.dtype, (x.shape[0], groups * share, *(a.size for a in axes))), "output")
-    filters = b.reshape(in_floats(b, weights, "filter"), (groups, channels // groups, share, *taps))
+    filters = b.reshape(weights, (groups, channels // groups, share, *taps))
     filters = b.transpose(filters, (0, 2, 1, *range(3, len(filters.shape))))
     filters = b.reshape(filters, (groups * share, channels // groups, *taps))
-    cells = channels_last(b, in_floats(b, x))
-    start = bias_vector(b, bias, groups * share, cells.dtype)
-    is_plain = groups == 1 and len(axes) <= 2 and cells.dtype == FLOAT32
-    if is_plain and all(map(_suits_layer, axes, x.shape[2:])):
-        y = _as_layer(t, cells, filters, start, axes)
-    else:
-        y = _among_zeros(b, cells, filters, start, axes)
-    return b.cast(channels_first(b, y), x.dtype)
+    return filters, axes
 
 
 def _output_spans(t: Translation, sizes: Shape, taps: Shape) -> list[Span]:
@@ -87,17 +94,24 @@ def _output_spans(t: Translation, sizes: Shape, taps: Shape) -> list[Span]:
     return axes
 
 
-def _suits_layer(axis: Span, cells: int) -> bool:
+def suits_layer(axis: Span, cells: int) -> bool:
     """TRANSPOSE_CONV has no dilation, and its output ends within a stride of the last copy."""
     return axis.dilation == 1 and axis.before + axis.size < cells * axis.stride + axis.taps
 
 
-def _as_layer(t: Translation, x: Value, filters: Value, bias: Value, axes: list[Span]) -> Value:
+def as_layer(
+    t: Translation,
+    x: Value,
+    filters: Value,
+    bias: Value,
+    axes: list[Span],
+    layer: Callable[..., Value],
+) -> Value:
     b = t.builder
     if len(axes) == 1:
         x = b.reshape(x, (x.shape[0], 1, *x.shape[1:]))
         filters = b.reshape(filters, (*filters.shape[:2], 1, filters.shape[2]))
-        y = _as_layer(t, x, filters, bias, [Span(1, 1, 1, 1, 0, 0), *axes])
+        y = as_layer(t, x, filters, bias, [Span(1, 1, 1, 1, 0, 0), *axes], layer)
         return b.reshape(y, (y.shape[0], *y.shape[2:]))
     pairs = list(zip(axes, x.shape[1:3], strict=True))
     same = [span("SAME", axis.size, axis.taps, axis.stride) for axis in axes]
@@ -109,13 +123,13 @@ def _as_layer(t: Translation, x: Value, filters: Value, bias: Value, axes: list[
     shape = constant([x.shape[0], *sizes, filters.shape[0]], INT32)
     operands = shape, channels_last(b, filters), x, bias
     strides = {"stride_h": axes[0].stride, "stride_w": axes[1].stride}
-    y = t.layer("TRANSPOSE_CONV", *operands, dtype=x.dtype, padding=padding, **strides)
+    y = layer("TRANSPOSE_CONV", *operands, dtype=x.dtype, padding=padding, **strides)
     for number, axis in enumerate(axes, start=1):
         y = narrowed(b, y, number, axis.before, axis.size)
     return y
 
 
-def _among_zeros(b: Builder, x: Value, filters: Value, bias: Value, axes: Sequence[Span]) -> Value:
+def among_zeros(b: Builder, x: Value, filters: Value, bias: Value, axes: Sequence[Span]) -> Value:
     """A plain convolution, with the mirrored filter, of the input spread out among zeros."""
     plain = []
     for number, axis in enumerate(axes, start=1):

@@ -171,11 +171,16 @@ def average_pool(t: Translation, x: Value) -> Value:
 
 def averages(t: Translation, cells: Value, like: Value) -> Value:
     """Of channels-last floats, which channels-first have the shape of `like`."""
+    return _sums_over(t.builder, cells, pool_spans(t, like), divisors(t, like))
+
+
+def divisors(t: Translation, like: Value) -> Array:
+    """Of each window's sum, for a channels-last result."""
     axes, counts_padding = pool_spans(t, like), t.integer("count_include_pad", 0)
     stated = windows.spans(t, like.shape, t.integers("kernel_shape")) if counts_padding else ()
     if stated and any(axis.dilation > 1 for axis in axes):
         stated = axes
-    return _sums_over(t.builder, cells, axes, _cell_counts(axes, stated))
+    return _cell_counts(axes, stated)
 
 
 @onnx_op("LpPool GlobalLpPool", "input", since=2)

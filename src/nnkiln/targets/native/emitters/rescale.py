@@ -11,6 +11,7 @@ from nnkiln.ir.types import FLOAT32, INT32, INT64, UINT32, UINT64, Array, is_int
 from nnkiln.targets.native.code.builder import Reg, join
 from nnkiln.targets.native.emitters import maths
 from nnkiln.targets.native.emitters.integers import Pending
+from nnkiln.targets.native.emitters.maths.floats import shifter
 from nnkiln.targets.native.emitters.primitives import multiply_add
 from nnkiln.targets.native.emitters.scope import Element, Scope
 from nnkiln.targets.native.requantization import FloatScale
@@ -26,6 +27,8 @@ def rescale(scope: Scope, node: Node) -> Element:
     reg = centred.settled(scope.cpu, INT32 if centred.fits(INT32) else INT64)
     if proved := scope.group.float_scales.get(node):
         scaled = _by_proved_float(scope, reg, proved)
+    elif _can_round_by_adding(node):
+        scaled = _by_adding_shifter(scope, reg, multiplier, centred.low + centred.offset)
     elif multiplier.dtype.kind == "f":
         scaled = _by_float(scope, node, reg, multiplier)
     elif reg.dtype == INT32 and reg.lanes % 2 == 0 and _has_long_constant_shifts(node):
@@ -51,6 +54,26 @@ def _by_proved_float(scope: Scope, x: Reg, scale: FloatScale) -> Pending:
     if scale.negative_offset is not None:
         offset = scope.kernel.constant(scale.negative_offset, scope.site).where(x < 0, offset)
     return Pending.of(multiply_add(scope.cpu, x.to(FLOAT32), slope, offset).to(INT32))
+
+
+def _can_round_by_adding(node: Node) -> bool:
+    scale = node.inputs[1].data
+    if node.attrs["rounding"] != "float32_even" or node.output.dtype.itemsize > 2 or scale is None:
+        return False
+    return bool(np.isfinite(scale).all() and (scale >= 0).all())
+
+
+def _by_adding_shifter(scope: Scope, x: Reg, scale: Value, least: int) -> Pending:
+    """Adding 1.5 * 2**23 rounds a float32 to even, and leaves that integer in the low bits.
+
+    Beyond 2**22 it does not, but the bits of a sum that is not negative still rise with it, so the
+    result saturates on the right side.
+    """
+    assert scale.data is not None
+    product, magic = x.to(FLOAT32) * scope.reg(scale), shifter(FLOAT32)
+    if least * float(scale.data.max()) <= 2 - magic:
+        product = product.at_least(-magic)
+    return Pending.of((product + magic).view(INT32) - int(np.float32(magic).view(INT32)))
 
 
 def _by_float(scope: Scope, node: Node, x: Reg, scale: Value) -> Pending:
