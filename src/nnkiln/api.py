@@ -101,16 +101,20 @@ class Model:
         rounding: str = "litert",
         dialect: str | None = None,
         chip: str | None = None,
+        layout: str | None = None,
     ) -> tuple[str, ...]:
         """Write the model, in the format that the path's extension names.
 
         .tflite and .circle hold all of it. The others hold the graph of this signature, with
         `shapes` and `rounding` as for `compile`. `dialect` is the nncase release that a .kmodel is
-        for, and `chip` the one that a .tile is for. Returns notes on what a machine's file lacks.
+        for, and `chip` the one that a .tile is for. Returns notes on what the file lacks.
+
+        An ONNX model gets fixed shapes in every format. With `layout="nhwc"`, its inputs and
+        outputs of four axes are channels-last; `shapes` are still in the source's order.
         """
         path = Path(os.fsdecode(path))
         options = Options(dialect, chip=chip)
-        exported = export(self, files.format_of(path), shapes, rounding, options)
+        exported = export(self, files.format_of(path), shapes, rounding, options, layout)
         with replacing(path) as file:
             file.writelines(exported.chunks)
         return exported.notes
@@ -245,14 +249,14 @@ def load(source: Source, dialect: str | None = None) -> Model:
     So is the nncase release that wrote a .kmodel, unless `dialect` names it.
     """
     if isinstance(source, bytes | bytearray | memoryview):
-        name, data, folder = "<bytes>", bytes(source), None
+        name, data, path = "<bytes>", bytes(source), None
     elif isinstance(source, str | os.PathLike):
         path = Path(os.fsdecode(source))
-        name, data, folder = path.name, _read_file(path), path.parent
+        name, data = path.name, _read_file(path)
     else:
         raise FormatError(f"a model is given as a path or as bytes, not as {type(source).__name__}")
     with _naming(name):
-        format, module, code = files.read(data, dialect, folder)
+        format, module, code = files.read(data, dialect, path)
     return Model(name, format, module, code=code)
 
 
@@ -316,13 +320,25 @@ def graph_at(
 
 
 def export(
-    model: Model, format: str, shapes: Shapes | None, rounding: str, options: Options
+    model: Model,
+    format: str,
+    shapes: Shapes | None,
+    rounding: str,
+    options: Options,
+    layout: str | None = None,
 ) -> files.Exported:
     """The bytes that `Model.save` writes."""
     settings = _settings(model, rounding, shapes)
     files.check_dialect(options.dialect, format)
     _check_chip(options.chip, TARGET_OF.get(format))
+    if layout is not None:
+        _check_choice("layout", layout, ("nhwc",))
+        if model.format != "onnx":
+            raise OptionError(f"layout applies only to ONNX models, not to .{model.format} files")
     with _naming(model.name):
+        if model.format == "onnx":
+            guessed = [x.name for x in model.inputs if x.is_open and x.name not in (shapes or {})]
+            return files.onnx_file(model.module, format, settings, options, layout, guessed)
         if format in TARGET_OF:
             settings = replace(settings, target=TARGET_OF[format], machine=options)
             return files.machine_file(model.graph, model.code, settings)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from nnkiln import formats, pipeline
-from nnkiln.errors import OptionError, UnsupportedError
+from nnkiln.errors import GraphError, InputError, OptionError, UnsupportedError
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Array
@@ -20,6 +20,7 @@ from nnkiln.targets.machines import BEGINNINGS, TARGET_OF, machine_for
 
 # These hold one graph of core ops, or code made from one, with fixed shapes and rounding.
 LOWERED_FORMATS = (*formats.TOSA_FORMATS, *TARGET_OF)
+_ASK_FOR_SHAPES = "give the sizes with --shape, or with `shapes` in Python"
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +60,12 @@ def format_of(path: Path) -> str:
 
 
 def read(
-    data: bytes, dialect: str | None = None, folder: Path | None = None
+    data: bytes, dialect: str | None = None, model_path: Path | None = None
 ) -> tuple[str, Module, Code | None]:
     format = identify(data)
     check_dialect(dialect, format)
     if format not in TARGET_OF:
-        return *formats.read(data, folder), None
+        return *formats.read(data, model_path), None
     target = TARGET_OF[format]
     contents = machine_for(target).read(data, Options(dialect))
     return format, contents.module, Code(target, data, dialect, contents.obstacle, contents.details)
@@ -73,6 +74,43 @@ def read(
 def check_dialect(dialect: str | None, format: str) -> None:
     if dialect is not None and not (format in TARGET_OF and machine_for(TARGET_OF[format]).rewrite):
         raise OptionError(f"dialect is {dialect!r}, but .{format} files have no dialects")
+
+
+def onnx_file(
+    module: Module,
+    format: str,
+    settings: pipeline.Settings,
+    options: Options,
+    layout: str | None,
+    guessed: Collection[str],
+) -> Exported:
+    """An ONNX model for `settings.shapes`. Nobody has chosen the sizes of the `guessed` inputs."""
+    from nnkiln.formats.onnx import converting
+
+    named = zip(module.graph.inputs, settings.shapes, strict=True)
+    fixed = {x: f"input '{x.name}' at {list(shape)}" for x, shape in named if x.name in guessed}
+    if rankless := [x.name for x in fixed if x.type.unknown_rank]:
+        raise InputError(f"input '{rankless[0]}' has no stated rank; {_ASK_FOR_SHAPES}")
+    if layout:
+        module = converting.with_channels_last(module, settings.shapes)
+        settings = replace(settings, shapes=tuple(x.shape for x in module.graph.inputs))
+    try:
+        if format in TARGET_OF:
+            settings = replace(settings, target=TARGET_OF[format], machine=options)
+            exported = _compiled(module.graph, settings)
+        elif format in LOWERED_FORMATS:
+            chunks = formats.to_chunks(module, format, settings.shapes, settings.rounding)
+            exported = Exported(chunks)
+        else:
+            layers, notes = converting.to_layers(module, settings.shapes)
+            exported = Exported(formats.to_chunks(layers, format, None, settings.rounding), notes)
+    except GraphError as error:
+        if not fixed:
+            raise
+        tried = ", ".join(fixed.values())
+        raise InputError(f"it cannot take {tried}; {_ASK_FOR_SHAPES}. {error}") from None
+    guesses = (f"the file fixes {each}; --shape chooses other sizes" for each in fixed.values())
+    return replace(exported, notes=(*guesses, *exported.notes))
 
 
 def machine_file(graph: Graph, code: Code | None, settings: pipeline.Settings) -> Exported:

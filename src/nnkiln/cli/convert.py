@@ -42,7 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also fold constants and batch norms, fuse activations and remove transposes",
     )
     parser.add_argument("--no-check", action="store_true", help="do not run the two models")
-    options.add_lowering_options(parser.add_argument_group("for all but .tflite and .circle"))
+    options.add_lowering_options(
+        parser.add_argument_group("from .onnx, or to all but .tflite and .circle")
+    )
+    parser.add_argument_group("from .onnx").add_argument(
+        "--layout", choices=["nhwc"], help="make the inputs and outputs of four axes channels-last"
+    )
     group = parser.add_argument_group("for .kmodel")
     group.add_argument("--dialect", help="the nncase release to write for (default: 1.9)")
     group.add_argument(
@@ -58,13 +63,16 @@ def execute(args: argparse.Namespace) -> int:
     dialect = args.dialect if format_name == "kmodel" or args.source_dialect else None
     source = api.load(args.source, args.source_dialect or (None if dialect else args.dialect))
     inputs = options.shaped_inputs(source, args.shape)
-    is_lowered = format_name in files.LOWERED_FORMATS
+    is_lowered = format_name in files.LOWERED_FORMATS or source.format == "onnx"
     if args.rounding not in layers.ROUNDINGS:
         raise OptionError(f"--rounding must be one of {', '.join(layers.ROUNDINGS)}")
     with replacing(args.destination) as file:
         exported = _converted(source, format_name, inputs, Options(dialect, chip=args.chip), args)
         data = b"".join(exported.chunks)
         result = replace(api.load(data, dialect), name=args.destination.name)
+        if args.layout:
+            source = _channels_last(source, inputs)
+            inputs = list(source.inputs)
         if args.no_check:
             checks = []
         elif is_lowered:
@@ -93,11 +101,20 @@ def _converted(
     machine: Options,
     args: argparse.Namespace,
 ) -> files.Exported:
+    if source.format == "onnx":
+        given = {x.name: x.shape for x in inputs if x not in source.inputs}
+        return api.export(source, format_name, given, args.rounding, machine, args.layout)
     shapes = {tensor.name: tensor.shape for tensor in inputs} if args.shape else None
     if args.optimize and source.format not in files.LOWERED_FORMATS:
         with within(source.name):
             source = replace(source, module=rewrites.optimize(source.module))
-    return api.export(source, format_name, shapes, args.rounding, machine)
+    return api.export(source, format_name, shapes, args.rounding, machine, args.layout)
+
+
+def _channels_last(source: Model, inputs: Sequence[TensorInfo]) -> Model:
+    from nnkiln.formats.onnx.converting import with_channels_last
+
+    return replace(source, module=with_channels_last(source.module, [x.shape for x in inputs]))
 
 
 def _changes(
@@ -107,7 +124,7 @@ def _changes(
     if source.code and source.format == result.format:
         return
     for tensor in inputs:
-        if tensor.free_axes:
+        if tensor.free_axes and not tensor.is_open:
             fixed = shape_text(tensor.shape)
             yield f"input '{tensor.name}' is fixed at {fixed}; --shape chooses other sizes"
     sides = {"input": (inputs, result.inputs), "output": (source.outputs, result.outputs)}

@@ -37,7 +37,7 @@ class Stage:
     """
 
     graph: Graph
-    sized: tuple[int, ...]
+    sized: Mapping[int, int]  # the axis that is cut, by the output's position
     initials: Mapping[str, Array]  # where the variables start
     rest: Remainder | None
 
@@ -71,13 +71,18 @@ def dynamic_shapes(source: Graph, stage: Stage) -> Iterator[Blocker]:
 
 
 def lower_stage(
-    source: Remainder, shapes: Sequence[Shape], needed: Sequence[Array], rounding: str
+    source: Remainder,
+    shapes: Sequence[Shape],
+    needed: Sequence[Array],
+    rounding: str,
+    keeps_layers: bool = False,
 ) -> Stage:
     graph, seen = source.graph, set[Graph]()
     found = {node: list(blockers_of(node, seen)) for node in graph.nodes}
     blockers = [*interface_blockers(graph)] if source.dtypes is None else []
     blockers += (each for of in found.values() for each in of)
     scope = Scope(Builder(), rounding, dict(source.initials), dict(source.known))
+    scope.keeps_layers = keeps_layers
     dtypes = source.dtypes or [value.dtype for value in graph.inputs]
     for value, dtype, shape in zip(graph.inputs, dtypes, shapes, strict=True):
         check_size(TensorType(dtype, shape), f"input {value.name!r}")
@@ -94,11 +99,13 @@ def lower_stage(
         rest = _remainder(scope, graph, stop)
         results = [scope.values[value] for value in rest.graph.inputs]
     results = [scope.variables[x.name] if isinstance(x, Handle) else x for x in results]
+    if any(isinstance(x, Items) for x in results):
+        raise UnsupportedError("the model needs what nnkiln does not support:", ["sequence outputs"])
     sized = {i: x for i, x in enumerate(results) if isinstance(x, Sized)}
     outputs = [sized[i].value if i in sized else x for i, x in enumerate(results)]
     tensors = [x for x in outputs if isinstance(x, Value)]
     core = scope.builder.graph(*tensors, *(x.length for x in sized.values()), name=graph.name)
-    return Stage(core, tuple(sized), scope.initials, rest)
+    return Stage(core, {i: x.axis for i, x in sized.items()}, scope.initials, rest)
 
 
 def _lower_pending(scope: Scope, blockers: list[Blocker]) -> ValueNeeded | None:

@@ -71,6 +71,7 @@ class Scope:
     variables: dict[str, Value] = field(default_factory=dict)
     pending: deque[Node] = field(default_factory=deque)
     is_outermost: bool = True
+    keeps_layers: bool = False  # each as a composite, for `raising` to turn back
 
     def has(self, value: Value) -> bool:
         return value.data is not None or value in self.values
@@ -127,7 +128,7 @@ class Scope:
     def call(self, builder: Builder, graph: Graph, operands: Sequence[Lowered]) -> Scope:
         """A scope for a subgraph, which `finish` lowers. It starts with this one's variables."""
         inner = Scope(builder, self.rounding, self.initials, is_outermost=False)
-        inner.variables = dict(self.variables)
+        inner.variables, inner.keeps_layers = dict(self.variables), self.keeps_layers
         inner._define(Node("", (), graph.inputs), operands)
         inner.pending.extend(graph.nodes)
         return inner
@@ -160,6 +161,8 @@ class Scope:
 
     def apply(self, node: Node) -> Sequence[Lowered]:
         """What a layer op's results become."""
+        if self.keeps_layers and (kept := self._kept(node)) is not None:
+            return kept
         op = LAYER_OPS[table_key(node)]
         roles = roles_of(node, op.operands)
         counts = {len(types.results) for types in op.types}
@@ -174,6 +177,30 @@ class Scope:
         layer = Layer(self.builder, options, declared, self.rounding, self.variables)
         results = op.lower(layer, *operands)
         return [results] if isinstance(results, Value | Sized) else results
+
+    def _kept(self, node: Node) -> Sequence[Lowered] | None:
+        """A composite with the node as its attribute `layer`, unless it folds or is not static."""
+        cores = {x: self.tensor(x) for x in node.inputs if x is not ABSENT}
+        computed = [x for x in node.inputs if x in cores and cores[x].data is None]
+        inner = replace(self, builder=Builder(node.origin), values=dict(cores), keeps_layers=False)
+        for x in computed:
+            inner.values[x] = inner.builder.input(cores[x].dtype, cores[x].shape)
+        lowered = inner.apply(node)
+        results = [y for y in lowered if isinstance(y, Value) and y.data is None]
+        if not computed or len(results) != len(lowered):
+            return None
+
+        def declared(x: Value, core: Value) -> Value:
+            tensor = TensorType(x.dtype, core.shape, x.type.quantization)
+            return core if tensor == core.type else Value(tensor, core.name, core.data)
+
+        defaults = {name: next(iter(of)) for name, of in LAYER_OPS[table_key(node)].choices.items()}
+        inputs = tuple(x if x is ABSENT else declared(x, cores[x]) for x in node.inputs)
+        outputs = tuple(map(declared, node.outputs, results))
+        layer = Node(node.op, inputs, outputs, defaults | dict(node.attrs), node.origin)
+        attrs = {"name": node.op, "body": inner.builder.graph(*results), "layer": layer}
+        operands, fresh = tuple(cores[x] for x in computed), tuple(Value(y.type) for y in results)
+        return self.builder.add(Node("composite", operands, fresh, attrs, node.origin))
 
     def _operand(self, role: str, value: Value) -> Operand:
         lowered = self.lookup(value)

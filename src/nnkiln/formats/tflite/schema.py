@@ -214,7 +214,7 @@ def pack_options(builder: Any, op: str, options: Mapping[str, Any]) -> PackedOpt
 
     LiteRT does not treat an absent table as one full of defaults, so it stays absent.
     """
-    found = _options_tables().get(_OPTIONS_OF_OPERATOR.get(op, op).replace("_", "").lower())
+    found = _options_table(op)
     if found is None:
         return None
     union, tag, kind = found
@@ -229,6 +229,18 @@ def pack_options(builder: Any, op: str, options: Mapping[str, Any]) -> PackedOpt
         setattr(table, field, value)
     tag_slot, slot = _OPTION_UNIONS[union]
     return PackedOptions(tag_slot, tag, slot, table.Pack(builder))
+
+
+@functools.cache
+def option_names(op: str) -> tuple[str, ...]:
+    """The options that a file stores for an operator."""
+    if (found := _options_table(op)) is None:
+        return ()
+    return tuple(map(_snake_case, vars(getattr(_binding(found[2]), f"{found[2]}T")())))
+
+
+def _options_table(op: str) -> tuple[str, int, str] | None:
+    return _options_tables().get(_OPTIONS_OF_OPERATOR.get(op, op).replace("_", "").lower())
 
 
 @functools.cache

@@ -31,9 +31,24 @@ def _has_channel_scales(node: Node) -> bool:
     return any(each.quantization and each.quantization.per_channel for each in tensors)
 
 
+def _has_groups(node: Node) -> bool:
+    return node.inputs[0].shape[-1:] != node.inputs[1].shape[-1:]
+
+
+def _is_dilated(node: Node) -> bool:
+    return any(node.attrs.get(f"dilation_{letter}_factor", 1) > 1 for letter in "hw")
+
+
+_SECOND_WITH_INT8 = "CONCATENATION MAXIMUM MAX_POOL_2D MEAN MINIMUM MUL PAD PADV2 RELU SLICE SUB"
 _VERSIONS: dict[str, dict[int, _Test]] = {
+    **{op: {2: _takes("int8")} for op in _SECOND_WITH_INT8.split()},
+    "ADD": {2: _takes("int8"), 4: _takes("int64")},
+    "BATCH_MATMUL": {2: _takes("int8")},
+    "BROADCAST_TO": {2: lambda _: True},
+    "CONV_2D": {3: _takes("int8"), 6: _has_groups},
+    "DEPTHWISE_CONV_2D": {2: _is_dilated, 3: _takes("int8")},
     "DEQUANTIZE": {2: _takes("int8"), 3: _takes("int16"), 5: _has_channel_scales},
-    "FULLY_CONNECTED": {5: lambda node: bool(node.attrs.get("keep_num_dims"))},
+    "FULLY_CONNECTED": {4: _takes("int8"), 5: lambda node: bool(node.attrs.get("keep_num_dims"))},
     "GATHER": {6: lambda node: node.inputs[1].dtype.name == "int16"},
     "QUANTIZE": {2: lambda node: node.output.dtype.name == "int16", 3: _has_channel_scales},
     "TRANSPOSE": {
