@@ -16,6 +16,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import Shape
+from nnkiln.passes.shuffles import with_shuffled_axes_last
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -58,9 +59,14 @@ class _Crossing:
 
 
 def cancel_transposes(graph: Graph) -> Graph:
-    """Each round lowers the cost, so they come to an end."""
     if not any(node.op == "transpose" for node in graph.walk()):
         return graph
+    forms = (graph, with_shuffled_axes_last(graph))
+    return min((_in_better_orders(form) for form in forms if form), key=moved_elements)
+
+
+def _in_better_orders(graph: Graph) -> Graph:
+    """Each round lowers the cost, so they come to an end."""
     graph = _rebuilt(graph, {}, into_subgraphs=True)
     while orders := _better_orders(graph):
         turned = _rebuilt(graph, orders)

@@ -99,7 +99,7 @@ def with_integer_bias(product: Product) -> Product:
         return product
     given = (bias, product.x.of.scale, product.weights.of.scale, to.scale)
     known = [x.data.astype(FLOAT64) for x in given if x.data is not None]
-    if len(known) < len(given) or known[2].size not in (1, *bias.shape[-1:]) and bias.type.size > 1:
+    if len(known) < len(given) or known[1].ndim or known[2].ndim > 1:
         return product
     real, first, second, step = known
     with np.errstate(all="ignore"):
@@ -148,7 +148,7 @@ def check_channels(weights: Factor, channels: int) -> None:
     for each in (weights.of.scale, weights.of.zero):
         if each.shape not in ((), (channels,)):
             raise GraphError(
-                f"there are {channels} output channels, but {list(each.shape)} scales or zero points"
+                f"{channels} channels cannot have {list(each.shape)} scales or zero points"
             )
 
 

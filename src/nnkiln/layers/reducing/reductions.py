@@ -81,7 +81,7 @@ def _mean(layer: Layer, x: Operand, axes: Collection[int], count: int) -> Value:
     if not count:
         return constant(0 if x.is_integer else math.nan, x.dtype)
     if _is_narrow(x) and rounds_as_onnx(layer):
-        total = _reduce(builder, "reduce_sum", centered(builder, x), axes)
+        total = reduce_over(builder, "reduce_sum", centered(builder, x), axes)
         ratio = float32_ratio(x.scale, 1, layer.output.scale * count)
         return requantize(builder, total, ratio, layer.output, rounding="float32_even")
     if _is_narrow(x):

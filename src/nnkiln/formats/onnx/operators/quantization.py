@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-import numpy as np
-
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.affine import (
     BYTES,
