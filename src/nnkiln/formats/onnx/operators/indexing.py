@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkiln.core.builder import Builder
-from nnkiln.core.checks import WIDE, check_elements, check_same_dtype
+from nnkiln.core.checks import NUMBERS, WIDE, check_elements, check_same_dtype
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.types import BOOL, INT32, INT64, UINT8, Shape
+from nnkiln.ir.types import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, Shape, is_float
 from nnkiln.layers.common.axes import replaced, resolve_axis
-from nnkiln.layers.common.rows import take_along_rows
+from nnkiln.layers.common.rows import filled, take_along_rows
 from nnkiln.layers.movement.basics import boxed, check_between, positions, tiled
 from nnkiln.layers.movement.indexing import row_numbers
 from nnkiln.layers.movement.slices import Span, take_spans
@@ -140,11 +140,33 @@ def _check_updates(x: Value, updates: Value, shape: Shape) -> None:
 
 
 def _scattered(t: Translation, rows: Value, numbers: Value, updates: Value) -> Value:
-    b, combine, dtype = t.builder, _REDUCTIONS[t.choice("reduction", _REDUCTIONS)], rows.dtype
+    b, reduction = t.builder, t.choice("reduction", (*_REDUCTIONS, "mean"))
+    updates = b.reshape(updates, (*numbers.shape, rows.shape[2]))
+    if reduction == "mean":
+        return _averaged(b, rows, numbers, updates)
+    combine, dtype = _REDUCTIONS[reduction], rows.dtype
     if dtype == BOOL and combine != "replace":
         combine, dtype = _OF_TRUTH_VALUES.get(combine, combine), UINT8
-    new = b.reshape(b.cast(updates, dtype), (*numbers.shape, rows.shape[2]))
-    return b.cast(t.op("scatter", b.cast(rows, dtype), numbers, new, combine=combine), rows.dtype)
+    y = t.op("scatter", b.cast(rows, dtype), numbers, b.cast(updates, dtype), combine=combine)
+    return b.cast(y, rows.dtype)
+
+
+def _averaged(b: Builder, rows: Value, numbers: Value, updates: Value) -> Value:
+    """Each row's mean with its updates. That of integers is exact, and rounded down."""
+    check_elements("the data", rows.dtype, NUMBERS)
+    wide = FLOAT64 if is_float(rows.dtype) else UINT64 if rows.dtype == UINT64 else INT64
+    old, new = b.cast(rows, wide), b.cast(updates, wide)
+
+    def summed(old: Value, new: Value) -> Value:
+        return b.op("scatter", old, numbers, new, combine="add")
+
+    counts = summed(*(filled(b, 1, wide, (*x.shape[:2], 1)) for x in (rows, updates)))
+    if is_float(wide):
+        return b.cast(b.op("divide", summed(old, new), counts), rows.dtype)
+    # Dividing first keeps the sum from overflowing.
+    parts = _divided(b, old, counts), _divided(b, new, b.op("gather", counts, numbers))
+    quotients, remainders = map(summed, *parts)
+    return b.cast(b.op("add", quotients, b.op("intdiv", remainders, counts)), rows.dtype)
 
 
 @onnx_op("TensorScatter", "past_cache update write_indices?")
@@ -162,13 +184,13 @@ def tensor_scatter(t: Translation, cache: Value, update: Value, starts: Value | 
         return cache
     is_circular = t.choice("mode", ("linear", "circular")) == "circular"
     if is_circular:
-        starts = _modulo(b, starts, room)
+        _, starts = _divided(b, starts, room)
     else:
         message = f"the write_indices must be from 0 to {room - count}"
         check_between(b, starts, 0, room - count, message)
     places = t.op("add", b.reshape(starts, (batch, 1)), positions(b, count, starts.dtype))
     heads, inner = math.prod(cache.shape[1:axis]), math.prod(cache.shape[axis + 1 :])
-    places = tiled(b, _modulo(b, places, room) if is_circular else places, (1, heads))
+    places = tiled(b, _divided(b, places, room)[1] if is_circular else places, (1, heads))
     y = t.op(
         "scatter",
         b.reshape(cache, (batch * heads, room, inner)),
@@ -178,6 +200,9 @@ def tensor_scatter(t: Translation, cache: Value, update: Value, starts: Value | 
     return b.reshape(y, cache.shape)
 
 
-def _modulo(b: Builder, x: Value, divisor: int) -> Value:
-    remainder = b.op("sub", x, b.op("mul", b.op("intdiv", x, divisor), divisor))
-    return _from_the_start(b, remainder, divisor)
+def _divided(b: Builder, x: Value, divisor: Value | int) -> tuple[Value, Value]:
+    """As Python's divmod, by a positive divisor."""
+    quotient = b.op("intdiv", x, divisor)
+    is_short = b.op("greater", b.op("mul", quotient, divisor), x)
+    quotient = b.op("sub", quotient, b.cast(is_short, x.dtype))
+    return quotient, b.op("sub", x, b.op("mul", quotient, divisor))

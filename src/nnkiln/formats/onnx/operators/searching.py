@@ -57,7 +57,7 @@ def _non_zero(t: Translation, x: Value) -> tuple[Value, Value]:
     return where.value, where.length
 
 
-@onnx_op("NonZero", "input")
+@onnx_op("NonZero", "input", note="A scalar gives no rows, as ONNX defines; ONNX Runtime gives 1.")
 def non_zero(t: Translation, x: Value) -> Value | Sized:
     b = t.builder
     coordinates, count = _non_zero(t, b.reshape(x, x.shape or (1,)))

@@ -71,7 +71,7 @@ def _span(t: Translation, starts: Value, ends: Value, entry: int, step: int, len
 
 @onnx_op("Concat", "inputs...")
 def concat(t: Translation, *parts: Value) -> Value:
-    # ONNX Runtime lets the other sizes of an empty part differ, and exporters rely on that.
+    # ONNX Runtime lets the other sizes of an empty part differ.
     kept = [part for part in parts if part.type.size] or parts
     axis = resolve_axis(t.integer("axis"), kept[0].shape)
     return kept[0] if len(kept) == 1 else t.op("concat", *kept, axis=axis)
