@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from nnkiln.formats.onnx.functions import enter_functions
@@ -24,8 +25,11 @@ from nnkiln.formats.onnx.operators import (
     normalizations,
     permutations,
     pools,
+    quantization,
+    quantized_products,
     recurrent,
     reductions,
+    regions,
     resizing,
     running,
     searching,
@@ -34,7 +38,10 @@ from nnkiln.formats.onnx.operators import (
     signal,
     slices,
     unary,
+    warping,
 )
+from nnkiln.formats.onnx.qdq import fuse_quantized_groups
+from nnkiln.formats.onnx.output_types import with_output_types
 from nnkiln.formats.onnx.reader import read_module
 from nnkiln.ir.module import Module
 
@@ -42,4 +49,4 @@ from nnkiln.ir.module import Module
 def read_translatable(data: bytes, model_path: Path | None) -> Module:
     module = read_module(data, model_path)
     enter_functions(module.graph)
-    return module
+    return replace(module, graph=fuse_quantized_groups(with_output_types(module.graph)))
