@@ -44,6 +44,23 @@ def merge_transposes(b: Builder, node: Node) -> Value | None:
 
 
 @_RULES.on("transpose")
+def merge_transposes_across_reshape(b: Builder, node: Node) -> Value | None:
+    """A reshape that only adds or drops axes of size 1 leaves the others as they are."""
+    reshape = _fed_by(b, node, "reshape")
+    inner = _fed_by(b, reshape, "transpose") if reshape else None
+    if not inner:
+        return None
+    x, middle = inner.inputs[0], node.inputs[0].shape
+    sources = [axis for axis in inner.attrs["perms"] if x.shape[axis] != 1]
+    long_axes = [axis for axis, size in enumerate(middle) if size != 1]
+    if [x.shape[axis] for axis in sources] != [middle[axis] for axis in long_axes]:
+        return None
+    order = [sources[long_axes.index(axis)] for axis in node.attrs["perms"] if middle[axis] != 1]
+    units = [axis for axis, size in enumerate(x.shape) if size == 1]
+    return b.reshape(b.transpose(x, (*units, *order)), node.output.shape)
+
+
+@_RULES.on("transpose")
 def transpose_of_unit_axes(b: Builder, node: Node) -> Value | None:
     """Moving only axes of size 1 leaves the elements in order."""
     (x,) = node.inputs

@@ -184,7 +184,11 @@ def qlinear_global_average_pool(t: Translation, x: Value, *scaling: _Operand) ->
 @onnx_op("com.microsoft.QLinearReduceMean", f"{_INPUT} {_OUTPUT}")
 def qlinear_reduce_mean(t: Translation, x: Value, *scaling: _Operand) -> Value:
     axes = sorted(resolve_axes(t.integers("axes", ()) or range(len(x.shape)), x.shape))
-    return _mean(t, x, *_ends(t, x, *scaling), axes, keep=bool(t.integer("keepdims", 1)))
+    keep = bool(t.integer("keepdims", 1))
+    if axes and axes == list(range(2, len(x.shape))):
+        pooled = qlinear_global_average_pool(t, x, *scaling)
+        return pooled if keep else t.builder.reshape(pooled, x.shape[:2])
+    return _mean(t, x, *_ends(t, x, *scaling), axes, keep)
 
 
 @onnx_op("com.microsoft.QLinearConcat", "output_scale output_zero_point inputs...")

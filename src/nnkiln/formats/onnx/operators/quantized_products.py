@@ -161,6 +161,7 @@ def quantized_gemm(t: Translation, *operands: _Operand) -> Value:
     if bias and is_float(bias.dtype) and (beta := t.real("beta", 1.0)) != 1:
         bias = t.op("mul", bias, beta)
     shape = (x.value.shape[0], weights.value.shape[1])
+    products.check_channels(weights, shape[1])
     sizes = zip(bias.shape[::-1], shape[::-1], strict=False) if bias else ()
     if bias and (len(bias.shape) > 2 or any(size not in (1, whole) for size, whole in sizes)):
         raise GraphError(f"the bias {bias.type} does not broadcast to {list(shape)}")
