@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from nnkiln.ir.graph import Graph, Value
 
@@ -38,6 +39,7 @@ class Module:
     associated_files: Mapping[str, bytes] = field(default_factory=dict)  # labels, for example
     unused_graphs: tuple[Graph, ...] = ()  # neither a node nor a signature leads to these
     numberings: tuple[Numbering, ...] = ()  # for each subgraph of the file, until one is rewritten
+    provenance: Mapping[str, Any] = field(default_factory=dict)  # who made it, by ONNX's fields
 
     def graphs(self) -> list[Graph]:
         """Every graph once, the main one first."""
