@@ -5,7 +5,7 @@ OUTSIDE := .conformance
 
 .PHONY: demo test lint format docs clean
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
-.PHONY: conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
+.PHONY: conformance-onnx conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing
 
 demo: $(VENV)/has-nnkiln
@@ -24,13 +24,14 @@ format: $(VENV)/has-lint
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
 
-docs: $(VENV)/has-nnkiln
+docs: $(VENV)/has-test
 	$(BIN)/python scripts/operator_table.py
 	$(BIN)/python scripts/instruction_tables.py
+	$(BIN)/python scripts/onnx_operator_table.py
 
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
-	conformance-ascend-checker
+	conformance-ascend-checker conformance-onnx
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -49,6 +50,9 @@ conformance-vulkan: $(VENV)/has-test $(OUTSIDE)/cts/ready $(OUTSIDE)/vulkan/read
 
 conformance-tosa: $(VENV)/has-test $(OUTSIDE)/cts/ready
 	$(BIN)/python conformance/tosa_suite.py
+
+conformance-onnx: $(VENV)/has-test
+	$(BIN)/python conformance/onnx_nodes.py
 
 conformance-v0: $(VENV)/has-test
 	NNKILN_TEST_ROUNDS=30 $(BIN)/python -m pytest -q tests/targets/v0/compiler

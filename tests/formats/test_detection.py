@@ -39,6 +39,7 @@ OTHER_FILES = [
     (pickle.dumps({"weights": 1}), "a Python pickle"),
     (b"\r\n<!DOCTYPE HTML>\r\n<html>", "a web page"),
     (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "a Git LFS pointer"),
+    (b"\x14\0\0\0ORTM\0\0", "in ONNX Runtime's own format"),
     (b"404: Not Found", "text"),
     (bytes(100), "of an unknown kind"),
 ]
@@ -50,14 +51,11 @@ def test_other_files(data, kind):
         nnkiln.load(data)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "kind"), [("*.onnx", "an ONNX model"), ("inputs/*.wav", "a sound recording")]
-)
-def test_real_files_of_other_kinds(pattern, kind):
-    paths = list(shared("models").glob(pattern))
+def test_real_sound_recordings():
+    paths = list(shared("models").glob("inputs/*.wav"))
     assert paths
     for path in paths:
-        with pytest.raises(nnkiln.FormatError, match=kind):
+        with pytest.raises(nnkiln.FormatError, match="a sound recording"):
             nnkiln.load(path)
 
 

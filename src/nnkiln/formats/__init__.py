@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nnkiln.core.ops import OPS
 from nnkiln.errors import FormatError, OptionError, UnsupportedError
+from nnkiln.formats.onnx.detection import is_model
 from nnkiln.formats.tflite.dialects import CIRCLE, TFLITE
 from nnkiln.formats.tflite.reader import read_module
 from nnkiln.ir.module import Module
@@ -37,10 +38,10 @@ def _read_vgf(data: bytes) -> Module:
     return to_module(read_vgf(data))
 
 
-def _read_onnx(data: bytes, folder: Path | None = None) -> Module:
+def _read_onnx(data: bytes, model_path: Path | None = None) -> Module:
     from nnkiln.formats.onnx.operators import read_translatable
 
-    return read_translatable(data, folder)
+    return read_translatable(data, model_path)
 
 
 # The name of each format, how its files begin, and its reader.
@@ -65,6 +66,7 @@ _WRITTEN = (*_DIALECTS, *TOSA_FORMATS)
 # How the files begin that get mistaken for a model. The first match names a file.
 _OTHER_FILES = {
     rb"\Z": "empty",
+    rb"....ORTM": "in ONNX Runtime's own format; use the .onnx file that it was made from",
     rb"GGUF": "a GGUF model",
     rb"\x89HDF": "an HDF5 file, perhaps a Keras model; convert it first",
     rb"\x80[\x02-\x05]": "a Python pickle, perhaps a PyTorch model; convert it first",
@@ -81,14 +83,14 @@ _OTHER_FILES = {
 _TELLING_BYTES = 512
 
 
-def read(data: bytes, folder: Path | None = None) -> tuple[str, Module]:
+def read(data: bytes, model_path: Path | None = None) -> tuple[str, Module]:
     """The name of a file's format, which is told from the content, and all that it holds.
 
-    `folder` is the file's own, where an ONNX model may keep its weights.
+    An ONNX model may keep its weights beside `model_path`.
     """
     name = identify(data)
     if name == "onnx":
-        return name, _read_onnx(data, folder)
+        return name, _read_onnx(data, model_path)
     _, reader = _READERS[name]
     return name, reader(data)
 
@@ -104,7 +106,10 @@ def identify(data: bytes, others: Mapping[str, bytes] | None = None) -> str:
         if re.match(pattern, start, re.DOTALL):
             return name
     kinds = (kind for pattern, kind in _OTHER_FILES.items() if re.match(pattern, start, re.DOTALL))
-    kind = next(kinds, "of an unknown kind")
+    kind = next(kinds, None)
+    if kind is None and is_model(data):
+        return "onnx"
+    kind = kind or "of an unknown kind"
     raise FormatError(f"the file is {kind} (nnkiln reads {', '.join(known)} models)")
 
 

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from nnkiln.core.checks import ANY
 from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value
+from nnkiln.ir.types import UNKNOWN
 from nnkiln.layers.scope import STRUCTURAL_OPS
 from nnkiln.layers.table import LAYER_OPS, LayerOp, Types, core_dtype, table_key
 
@@ -30,7 +31,9 @@ def blockers_for_any_shape(graph: Graph) -> tuple[str, ...]:
 
 def interface_blockers(graph: Graph) -> Iterator[Blocker]:
     for value in (*graph.inputs, *graph.outputs):
-        if not ANY.includes(core_dtype(value.dtype)):
+        if value.dtype == UNKNOWN:
+            yield "inputs or outputs whose type the file does not declare", None
+        elif not ANY.includes(core_dtype(value.dtype)):
             yield f"inputs or outputs of the type {_type_name(value)}", None
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Graph, Node, Value, constant
-from nnkiln.ir.types import Array, DType, Shape, TensorType
+from nnkiln.ir.types import UNKNOWN, Array, DType, Shape, TensorType
 from nnkiln.layers.blockers import Blocker, blockers_of, describe, interface_blockers
 from nnkiln.layers.scope import Handle, Items, Lowered, NewVariable, NodeError, Scope, check_size
 from nnkiln.layers.table import Sized, ValueNeeded, core_dtype
@@ -40,6 +40,7 @@ class Stage:
     sized: Mapping[int, int]  # the axis that is cut, by the output's position
     initials: Mapping[str, Array]  # where the variables start
     rest: Remainder | None
+    types: Mapping[Value, TensorType] = field(default_factory=dict)  # where the file has none
 
 
 def lower(graph: Graph, shapes: Sequence[Shape] | None = None, rounding: str = "litert") -> Graph:
@@ -100,12 +101,16 @@ def lower_stage(
         results = [scope.values[value] for value in rest.graph.inputs]
     results = [scope.variables[x.name] if isinstance(x, Handle) else x for x in results]
     if any(isinstance(x, Items) for x in results):
-        raise UnsupportedError("the model needs what nnkiln does not support:", ["sequence outputs"])
+        blocker = "a sequence as an output"
+        raise UnsupportedError("the model needs what nnkiln does not support:", [blocker])
     sized = {i: x for i, x in enumerate(results) if isinstance(x, Sized)}
     outputs = [sized[i].value if i in sized else x for i, x in enumerate(results)]
     tensors = [x for x in outputs if isinstance(x, Value)]
     core = scope.builder.graph(*tensors, *(x.length for x in sized.values()), name=graph.name)
-    return Stage(core, {i: x.axis for i, x in sized.items()}, scope.initials, rest)
+    types = {
+        x: y.type for x, y in scope.values.items() if isinstance(y, Value) and x.dtype == UNKNOWN
+    }
+    return Stage(core, {i: x.axis for i, x in sized.items()}, scope.initials, rest, types)
 
 
 def _lower_pending(scope: Scope, blockers: list[Blocker]) -> ValueNeeded | None:

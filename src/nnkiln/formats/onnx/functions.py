@@ -6,7 +6,6 @@ The definitions come from the `onnx` package, which is imported only for such an
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from nnkiln.errors import FormatError, GraphError, UnsupportedError
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
 
 def enter_functions(graph: Graph) -> None:
     """Make the graph's functions known to the lowering. Its other unknown ops stay blockers."""
-    for op in {node.op for node in _distinct_nodes(graph, set())} - STRUCTURAL_OPS.keys():
-        if "." not in op.removeprefix(PREFIX) and op.removeprefix(PREFIX) in function_names():
+    for op in {node.op for node in graph.walk()} - STRUCTURAL_OPS.keys():
+        name = op.removeprefix(PREFIX)
+        if name != op and "." not in name and name in function_names():
             structural(op)(_expand)
 
 
@@ -37,7 +37,7 @@ def function_names() -> frozenset[str]:
 def _expand(scope: Scope, node: Node) -> None:
     body = _body(Translation(scope, node))
     enter_functions(body)
-    lacking = {each.op for each in _distinct_nodes(body, set())} - STRUCTURAL_OPS.keys()
+    lacking = {each.op for each in body.walk()} - STRUCTURAL_OPS.keys()
     if lacking:
         raise UnsupportedError(f"through the operator {', '.join(sorted(lacking))}")
     following = functools.partial(identity, outputs=node.outputs, origin=node.origin)
@@ -107,12 +107,3 @@ def _type_of(t: Translation, position: int) -> bytes:
 
 def _versions(schema: OpSchema) -> list[int]:
     return [*schema.function_opset_versions, *schema.context_dependent_function_opset_versions]
-
-
-def _distinct_nodes(graph: Graph, seen: set[Graph]) -> Iterator[Node]:
-    """A graph that is the attribute of many calls is visited once."""
-    seen.add(graph)
-    for node in graph.nodes:
-        yield node
-        for subgraph in node.subgraphs().values():
-            yield from () if subgraph in seen else _distinct_nodes(subgraph, seen)

@@ -77,6 +77,8 @@ def _fields(data: memoryview) -> dict[int, list[int | memoryview]]:
     at, end = 0, len(data)
     while at < end:
         tag, at = _varint(data, at)
+        if tag < 8:
+            raise _damaged("a field has no number")
         wire = tag & 7
         value: int | memoryview
         if wire == _VARINT:

@@ -28,21 +28,30 @@ from nnkiln.layers.scope import identity
 
 PREFIX = "onnx."
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+_FIRST_WITH_OPSETS = 3  # of the versions of the file format
 _MOST_NESTING = 32
-_MOST_NODES = 250_000  # with each call of a function expanded
+_MOST_NODES = 250_000
 UNTYPED = TensorType(UNKNOWN, (), unknown_rank=True)
 
 
-def read_module(data: bytes, folder: Path | None = None) -> Module:
+def read_module(data: bytes, model_path: Path | None = None) -> Module:
     model = Message(memoryview(data), schema.MODEL)
     if not model.has("graph"):
         raise FormatError("the file is damaged or cut short: it holds no graph")
     functions = model.messages("functions", schema.FUNCTION)
-    reader = _Reader(folder, {_function_key(each, "name"): each for each in functions})
-    graph = reader.main_graph(model.message("graph", schema.GRAPH), _opsets(model))
+    reader = _Reader(model_path, {_function_key(each, "name"): each for each in functions})
+    implied = {"": 1} if model.integer("ir_version") < _FIRST_WITH_OPSETS else {}
+    graph = reader.main_graph(model.message("graph", schema.GRAPH), implied | _opsets(model))
     entries = model.messages("metadata_props", schema.ENTRY)
     metadata = {entry.string("key"): bytes(entry.chunk("value")) for entry in entries}
-    return Module(graph, metadata=metadata, description=model.string("doc_string"))
+    provenance = {
+        "producer_name": model.string("producer_name"),
+        "domain": model.string("domain"),
+        "version": model.integer("model_version") if model.has("model_version") else None,
+        "graph_description": model.message("graph", schema.GRAPH).string("doc_string"),
+    }
+    description = model.string("doc_string")
+    return Module(graph, metadata=metadata, description=description, provenance=provenance)
 
 
 def read_function(
@@ -74,6 +83,7 @@ class _Place:
     origin: Origin | None = None  # the call
     subgraph: int = 0
     depth: int = 0
+    weight: int = 1  # how often a node here may be lowered: each subgraph around it doubles that
 
     def value(self, name: str) -> Value:
         if name and name not in self.values:
@@ -87,9 +97,11 @@ class _Place:
 
 
 class _Reader:
-    def __init__(self, folder: Path | None, functions: Mapping[tuple[str, ...], Message]) -> None:
-        self._folder, self._functions = folder, functions
-        self._subgraphs, self._nodes = itertools.count(1), itertools.count(1)
+    def __init__(
+        self, model_path: Path | None, functions: Mapping[tuple[str, ...], Message]
+    ) -> None:
+        self._model_path, self._functions = model_path, functions
+        self._subgraphs, self._nodes = itertools.count(1), 0
 
     def main_graph(self, graph: Message, opsets: Mapping[str, int]) -> Graph:
         place = _Place(opsets, {}, [])
@@ -142,21 +154,25 @@ class _Reader:
 
     def _initializers(self, graph: Message) -> Iterator[tuple[str, Array]]:
         for tensor in graph.messages("initializer", schema.TENSOR):
-            yield tensor.string("name"), stored_array(tensor, self._folder)
+            yield tensor.string("name"), stored_array(tensor, self._model_path)
         for sparse in graph.messages("sparse_initializer", schema.SPARSE_TENSOR):
             name = sparse.message("values", schema.TENSOR).string("name")
-            yield name, sparse_array(sparse, self._folder)
+            yield name, sparse_array(sparse, self._model_path)
 
     def _add_nodes(self, nodes: Sequence[Message], place: _Place) -> None:
         for index, node in enumerate(nodes):
-            if next(self._nodes) > _MOST_NODES:
-                raise GraphError(f"with its functions expanded it has over {_MOST_NODES:,} nodes")
+            self._count(place.weight)
             origin = place.origin or Origin(index, node.string("op_type"), place.subgraph)
             with within(str(Origin(index, node.string("op_type"), place.subgraph))):
                 names, results = node.strings("output"), self._node(node, place, origin)
                 if any(names[len(results) :]):
                     raise GraphError(f"it has {len(names)} results, but gives {len(results)}")
             place.values.update(zip(names, results, strict=False))
+
+    def _count(self, nodes: int) -> None:
+        self._nodes += nodes
+        if self._nodes > _MOST_NODES:
+            raise GraphError(f"its functions and subgraphs expand to over {_MOST_NODES:,} nodes")
 
     def _node(self, node: Message, place: _Place, origin: Origin) -> Sequence[Value]:
         inputs, names = list(map(place.value, node.strings("input"))), node.strings("output")
@@ -170,6 +186,8 @@ class _Reader:
         if domain not in place.opsets:
             raise GraphError(f"the model does not import the domain {domain or 'ai.onnx'!r}")
         subgraphs, captured = _closed({k: x for k, x in attrs.items() if isinstance(x, Graph)})
+        if "opset" in attrs:  # as QLinearSoftmax has
+            attrs["stated_opset"] = attrs["opset"]
         attrs |= subgraphs | {"opset": place.opsets[domain]}
         attrs |= {"captured": len(captured)} if subgraphs else {}
         outputs = tuple(Value(UNTYPED, name) for name in names)
@@ -183,7 +201,10 @@ class _Reader:
             if not attribute.has("ref_attr_name"):
                 yield name, self._attribute(attribute, place)
             elif attribute.string("ref_attr_name") in place.arguments:
-                yield name, place.arguments[attribute.string("ref_attr_name")]
+                value = place.arguments[attribute.string("ref_attr_name")]
+                if isinstance(value, Graph):
+                    self._count(2 * place.weight * sum(1 for _ in value.walk()))
+                yield name, value
 
     def _attribute(self, attribute: Message, place: _Place) -> Any:
         """A tensor becomes its type, its shape and its bytes. Old files do not give the kind."""
@@ -202,14 +223,20 @@ class _Reader:
             case "strings":
                 return tuple(attribute.strings(kind))
             case "t":
-                return _spelt(stored_array(attribute.message(kind, schema.TENSOR), self._folder))
+                return _spelt(
+                    stored_array(attribute.message(kind, schema.TENSOR), self._model_path)
+                )
             case "sparse_tensor":
                 return _spelt(
-                    sparse_array(attribute.message(kind, schema.SPARSE_TENSOR), self._folder)
+                    sparse_array(attribute.message(kind, schema.SPARSE_TENSOR), self._model_path)
                 )
             case "g":
-                values = ChainMap({}, place.values)
-                inner = place.nested(values=values, nodes=[], subgraph=next(self._subgraphs))
+                inner = place.nested(
+                    values=ChainMap({}, place.values),
+                    nodes=[],
+                    subgraph=next(self._subgraphs),
+                    weight=2 * place.weight,
+                )
                 return self._graph(attribute.message(kind, schema.GRAPH), inner).pruned()
         return None
 

@@ -1,11 +1,15 @@
 """The fields of ONNX's messages that nnkiln reads, by their numbers."""
 
 # fmt: off
-MODEL = {"doc_string": 6, "graph": 7, "opset_import": 8, "metadata_props": 14, "functions": 25}
+MODEL = {
+    "ir_version": 1, "doc_string": 6, "graph": 7, "opset_import": 8, "metadata_props": 14,
+    "functions": 25, "producer_name": 2, "domain": 4, "model_version": 5,
+}
 OPSET = {"domain": 1, "version": 2}
 ENTRY = {"key": 1, "value": 2}
 GRAPH = {
     "node": 1, "name": 2, "initializer": 5, "input": 11, "output": 12, "sparse_initializer": 15,
+    "doc_string": 10,
 }
 FUNCTION = {
     "name": 1, "input": 4, "output": 5, "node": 7, "opset_import": 9, "domain": 10,

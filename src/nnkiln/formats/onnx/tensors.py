@@ -71,7 +71,8 @@ def stored_array(tensor: Message, model_path: Path | None) -> Array:
 
 def sparse_array(sparse: Message, model_path: Path | None) -> Array:
     values, indices = (
-        stored_array(sparse.message(name, schema.TENSOR), model_path) for name in ("values", "indices")
+        stored_array(sparse.message(name, schema.TENSOR), model_path)
+        for name in ("values", "indices")
     )
     dense = np.zeros(_shape(sparse, values.dtype), values.dtype)
     misfit = FormatError("the indices of a sparse tensor do not fit its values or shape")

@@ -11,7 +11,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import ABSENT, Graph, Node, Value
 from nnkiln.ir.types import BOOL, TensorType
-from nnkiln.layers.scope import Handle, Lowered, Scope, identity, structural
+from nnkiln.layers.scope import Handle, Lowered, NodeError, Scope, identity, structural
 from nnkiln.layers.structure.in_place import with_updates_in_place
 from nnkiln.layers.table import ValueNeeded
 
@@ -20,6 +20,14 @@ _MOST_UNROLLED_TURNS = 4096
 
 class _ShapesVary(Exception):  # noqa: N818 - it is no error
     """Two paths through a subgraph disagree on a shape, or on which variable a handle names."""
+
+
+class BranchError(NodeError):
+    """An error in a branch that may never be taken."""
+
+    def __init__(self, failure: NodeError, is_then: bool) -> None:
+        super().__init__(failure.error, failure.node)
+        self.is_then = is_then
 
 
 def subgraph(node: Node, role: str, inputs: int) -> Graph:
@@ -86,6 +94,8 @@ def if_(scope: Scope, node: Node) -> list[Lowered] | None:
         tensors = iter(control.branch(scope.builder, condition, *branches))
     except (_ShapesVary, ValueNeeded):
         raise ValueNeeded(condition, "condition") from None
+    except NodeError as failure:
+        raise BranchError(failure, is_then=not seen) from None
     results = [next(tensors) if isinstance(x, Value) else x for x in seen[0][: len(then.outputs)]]
     scope.variables.update(zip(scope.variables, tensors, strict=True))
     return results

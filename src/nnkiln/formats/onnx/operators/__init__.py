@@ -40,8 +40,8 @@ from nnkiln.formats.onnx.operators import (
     unary,
     warping,
 )
-from nnkiln.formats.onnx.qdq import fuse_quantized_groups
 from nnkiln.formats.onnx.output_types import with_output_types
+from nnkiln.formats.onnx.qdq import fuse_quantized_groups
 from nnkiln.formats.onnx.reader import read_module
 from nnkiln.ir.module import Module
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.translation import Translation, onnx_structure
-from nnkiln.ir.graph import Graph, constant
-from nnkiln.layers.scope import Lowered, NodeError
-from nnkiln.layers.structure.control import if_, subgraph
+from nnkiln.ir.graph import constant
+from nnkiln.layers.scope import Lowered
+from nnkiln.layers.structure.control import BranchError, if_, subgraph
 from nnkiln.layers.table import ValueNeeded
 
 
@@ -23,20 +22,11 @@ def branch(t: Translation) -> Sequence[Lowered] | None:
         return if_(t.scope, node)
     except ValueNeeded:
         raise ValueNeeded(condition, "condition") from None
-    except NodeError as failure:
+    except BranchError as failure:
         if not isinstance(failure.error, GraphError):
             raise
-        is_then_broken = _is_broken(t, graphs["then"])
+        is_then_broken = failure.is_then
         message = f"its branch cannot run on these shapes: {failure.node.place}: {failure.error}"
     avoided = t.op("logical_not", condition) if is_then_broken else condition
     t.builder.results("check", avoided, message=message)
     return if_(t.scope, replace(node, inputs=(constant(not is_then_broken), *node.inputs[1:])))
-
-
-def _is_broken(t: Translation, graph: Graph) -> bool:
-    operands = [t.scope.passed(x) for x in t.node.inputs[1:]]
-    try:
-        t.scope.call(Builder(), graph, operands).finish(graph.outputs)
-    except NodeError:
-        return True
-    return False

@@ -112,6 +112,11 @@ def sequence_map(t: Translation) -> None:
         t.scope.splice(body, operands, partial(identity, outputs=results, origin=node.origin))
 
 
+@onnx_structure("Identity", "input")
+def pass_on(t: Translation) -> list[Lowered]:
+    return [_content(t)]
+
+
 @onnx_structure("Optional", "x?", _NOTE)
 def optional(t: Translation) -> list[Lowered]:
     return [_content(t)]

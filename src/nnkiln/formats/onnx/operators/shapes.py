@@ -42,11 +42,6 @@ def known_number(t: Translation, x: Value, role: str) -> int | float:
     return number
 
 
-@onnx_op("Identity", "input")
-def identity(t: Translation, x: Value) -> Value:
-    return x
-
-
 @onnx_op("Dropout", "data ratio? training_mode?", note="In training mode the ratio must be 0.")
 def dropout(t: Translation, x: Value, ratio: Value | None, training: Value | None) -> list[Value]:
     is_training = training is not None and known_number(t, training, "training_mode")
@@ -77,7 +72,7 @@ def reshape(t: Translation, x: Value, shape: Value) -> Value:
             raise GraphError(f"a 0 in {sizes} copies a size that the shape {list(x.shape)} lacks")
         sizes = [size or x.shape[axis] for axis, size in enumerate(wanted)]
     if sizes.count(-1) == 1:
-        # Beside a 0 any size would do. ONNX Runtime works it out as if there were no empty axes.
+        # Beside a 0 any size would do. It is worked out as if there were no empty axes.
         counted = filter(None, x.shape) if 0 in sizes else x.shape
         sizes[sizes.index(-1)] = math.prod(counted) // -math.prod(filter(None, sizes))
     if min(wanted, default=0) < -1 or -1 in sizes or math.prod(sizes) != x.type.size:
