@@ -126,15 +126,20 @@ def resize_bilinear(layer: Layer, x: Operand, size: Operand) -> Value:
     if samplings[0].align_corners and samplings[0].half_pixel:
         raise GraphError("align_corners and half_pixel_centers cannot both be set")
     if x.dtype == FLOAT32:
-        return bilinear_float(layer.builder, x.value, samplings)
+        is_exact = layer.options.get("rounding") == "onnx"
+        return bilinear_float(layer.builder, x.value, samplings, is_exact)
     if x.dtype == UINT8:
         return _bilinear_uint8(layer.builder, x.value, samplings)
     return _bilinear_signed(layer.builder, x.value, samplings)
 
 
-def bilinear_float(builder: Builder, x: Value, samplings: Sequence[Sampling]) -> Value:
+def bilinear_float(
+    builder: Builder, x: Value, samplings: Sequence[Sampling], is_exact: bool = False
+) -> Value:
     axes = [each.exact(each.half_pixel) for each in samplings]
     positions = [each.rounded(each.half_pixel) for each in samplings]
+    if is_exact:
+        positions = [axis.numerators / axis.unit for axis in axes]
     if all(map(_lies_at, axes, positions)):
         return _core_resize(builder, x, "bilinear", axes)
     return _interpolate(builder, x, positions, 1, FLOAT32)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.formats.onnx.windows import channels_first, channels_last, check_table_size
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, Array, TensorType, is_float
+from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, Array, TensorType
 from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.movement.resizing import Sampling, nearest_cells
 from nnkiln.layers.scope import check_size
@@ -30,15 +31,16 @@ class _Axis:
     start: float = 0
     end: float = 1
 
-    @property
-    def length(self) -> float:
-        """The count, before it is rounded."""
-        length = self.size * self.scale
-        return self.count if math.isclose(length, self.count, rel_tol=1e-7) else length
-
 
 def _half_pixel(i: Array, axis: _Axis) -> Array:
     return (i + 0.5) / axis.scale - 0.5
+
+
+def _symmetric(i: Array, axis: _Axis) -> Array:
+    """Centred, where the count has been rounded."""
+    real = i.dtype.type
+    filled = real(axis.count) / (real(axis.size) * real(axis.scale))
+    return np.asarray(axis.size / 2 * (1 - filled) + (i + 0.5) / axis.scale - 0.5)
 
 
 def _cropped(i: Array, axis: _Axis) -> Array:
@@ -48,16 +50,18 @@ def _cropped(i: Array, axis: _Axis) -> Array:
 
 _COORDINATES: dict[str, Callable[[Array, _Axis], Array]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda i, a: _half_pixel(i, a) + a.size / 2 * (1 - a.count / a.length),
+    "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda i, a: _half_pixel(i, a) if a.count > 1 else i,
     "align_corners": lambda i, a: i * (a.size - 1) / (a.count - 1) if a.count > 1 else i,
     "asymmetric": lambda i, a: i / a.scale,
     "tf_half_pixel_for_nn": lambda i, a: (i + 0.5) / a.scale,
     "tf_crop_and_resize": _cropped,
 }
+# What float32 leaves this close to the middle between two cells is a tie.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - _TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -179,7 +183,7 @@ def _resize(
         if (axis.count, axis.scale, axis.start, axis.end) == (axis.size, 1, 0, 1):
             continue
         check_table_size(axis.count)
-        # Ties between two nearest cells fall as they do in ONNX Runtime, which uses float32.
+        # Which cell is nearest is decided in float32, as in ONNX Runtime.
         steps = np.arange(axis.count, dtype=FLOAT32 if mode == "nearest" else FLOAT64)
         at = _COORDINATES[coordinates](steps, axis).astype(FLOAT64)
         if mode == "nearest":
@@ -187,10 +191,8 @@ def _resize(
             samples[number] = _Samples(axis.size, at, cells, np.ones(cells.shape))
         else:
             samples[number] = _filtered(t, axis, at, mode)
-    is_exact = mode == "nearest" or x.dtype == FLOAT64
-    working = (
-        x.dtype if is_exact else FLOAT32 if x.dtype.itemsize < 4 or is_float(x.dtype) else FLOAT64
-    )
+    is_narrow = x.dtype.itemsize < 4 or x.dtype == FLOAT32
+    working = x.dtype if mode == "nearest" else FLOAT32 if is_narrow else FLOAT64
     y = _sample(t, b.cast(x, working), samples, mode)
     if coordinates == "tf_crop_and_resize":
         filler = b.cast(constant(t.real("extrapolation_value", 0.0), FLOAT32), y.dtype)
@@ -252,8 +254,8 @@ def _as_layer(t: Translation, x: Value, samples: dict[int, _Samples], mode: str)
     size = [len(samples[n].cells) if n in samples else x.shape[n] for n in (1, 2)]
     for corners, centres in _LAYER_FLAGS:
         if all(_is_like(each, mode, corners, centres) for each in samples.values()):
-            flags = {"align_corners": corners, "half_pixel_centers": centres}
-            return t.layer(_LAYERS[mode], x, constant(size, INT32), **flags)
+            flags: dict[str, Any] = {"align_corners": corners, "half_pixel_centers": centres}
+            return t.layer(_LAYERS[mode], x, constant(size, INT32), rounding="onnx", **flags)
     return None
 
 
