@@ -119,7 +119,7 @@ class Graph:
         needed = set(self.outputs)
         kept = []
         for node in reversed(self.nodes):
-            if node.has_effect or not needed.isdisjoint(node.outputs):
+            if not needed.isdisjoint(node.outputs) or node.has_effect:
                 needed.update(node.inputs)
                 kept.append(node)
         return Graph(self.inputs, tuple(reversed(kept)), self.outputs, self.name)

@@ -16,6 +16,6 @@ def fold_constants(graph: Graph) -> Graph:
 
 def _empty_results(_: Builder, node: Node) -> tuple[Value, ...] | None:
     """A tensor without elements is a constant."""
-    if node.has_effect or any(value.type.size for value in node.outputs):
+    if any(value.type.size for value in node.outputs) or node.has_effect:
         return None
     return tuple(constant(np.empty(value.shape, value.dtype)) for value in node.outputs)

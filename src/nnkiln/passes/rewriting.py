@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
 from nnkiln.core.builder import Builder
@@ -41,14 +40,16 @@ def rewrite(graph: Graph, rule: Rule, *, repeat: bool = True) -> Graph:
         inner = {name: rewrite(sub, rule, repeat=repeat) for name, sub in node.subgraphs().items()}
         attrs = {**node.attrs, **inner} if inner else node.attrs
         builder.origin = node.origin
-        results = builder.add(replace(node, inputs=_mapped(node.inputs, current), attrs=attrs))
-        assert [value.type for value in results] == [value.type for value in node.outputs], node
-        current.update(zip(node.outputs, results, strict=True))
+        inputs = _mapped(node.inputs, current)
+        results = builder.add(Node(node.op, inputs, node.outputs, attrs, node.origin))
+        if results is not node.outputs:
+            assert [y.type for y in results] == [y.type for y in node.outputs], node
+            current.update(zip(node.outputs, results, strict=True))
     return builder.graph(*_mapped(graph.outputs, current), name=graph.name)
 
 
 def _mapped(values: Sequence[Value], current: Mapping[Value, Value]) -> tuple[Value, ...]:
-    return tuple(current.get(value, value) for value in values)
+    return tuple(map(current.get, values, values))
 
 
 class _Rewriter(Builder):

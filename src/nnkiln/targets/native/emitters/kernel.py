@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -77,14 +77,26 @@ def _access(lanes: bytes, count: int, strides: Shape) -> _Access:
     return _Access(offsets, runs, tuple(sources.tolist()))
 
 
+@dataclass(frozen=True, slots=True)
+class _Rows:
+    """Takes the elements at these offsets from each start."""
+
+    starts: range
+    offsets: tuple[int, ...]
+
+    def __call__(self, array: Array) -> Array:
+        return np.take(array, np.add.outer(self.starts, self.offsets))
+
+
 class Kernel:
     """A function of a pointer to its constants, and then of its `arguments`.
 
     It returns 0, or the number (from 1) of one of its `failures`. It does not know where its
-    tensors are, so equal layers share one function, as do the bands of a layer.
+    tensors are, so equal layers share one function, as do the bands of a layer. Nothing in it
+    depends on the values of the `interchangeable` arrays, and each is the source of its pieces.
     """
 
-    def __init__(self, cpu: Processor) -> None:
+    def __init__(self, cpu: Processor, interchangeable: Iterable[Array] = ()) -> None:
         self.cpu = cpu
         self.f = Function(INT32)
         self.arguments: list[View | int] = []
@@ -93,7 +105,8 @@ class Kernel:
         self.packed: list[tuple[int, Piece]] = []
         self.packed_bytes = 0
         self._pointers: dict[View, Reg] = {}
-        self._places: dict[bytes, int] = {}
+        self._places: dict[Hashable, int] = {}
+        self._interchangeable = set(map(id, interchangeable))
         self._referenced: list[Array] = []
 
     def pointer(self, view: View) -> Reg:
@@ -120,11 +133,15 @@ class Kernel:
         self.packed_bytes += -(-piece.nbytes // ALIGNMENT) * ALIGNMENT
         return place
 
-    def pack_once(self, array: Array) -> int:
-        content = array.tobytes()
-        if content not in self._places:
-            self._places[content] = self.pack(Piece(array, array.nbytes))
-        return self._places[content]
+    def pack_once(self, array: Array, rows: _Rows | None = None) -> int:
+        piece = Piece(array, array.nbytes)
+        if rows:
+            piece = Piece(array, len(rows.starts) * len(rows.offsets) * array.itemsize, rows)
+        is_interchangeable = id(array) in self._interchangeable
+        key = (id(array), rows) if is_interchangeable else piece.arrange(array).tobytes()
+        if key not in self._places:
+            self._places[key] = self.pack(piece)
+        return self._places[key]
 
     def fail_if(self, condition: Reg, message: str) -> None:
         if message not in self.failures:
@@ -172,18 +189,19 @@ class Kernel:
         start, access = site.locate(dense_strides(array.shape))
         key = id(array), start, access
         self._referenced.append(array)  # keeps its id its own
-        return self.f.once(key, lambda: self._load_constant(array.reshape(-1), start, access))
+        return self.f.once(key, lambda: self._load_constant(array, start, access))
 
-    def _load_constant(self, flat: Array, start: Index, access: _Access) -> Reg:
-        lanes, size = len(access.sources), flat.dtype.itemsize
-        runs, sources = access.runs, access.sources
+    def _load_constant(self, array: Array, start: Index, access: _Access) -> Reg:
+        lanes, size = len(access.sources), array.dtype.itemsize
+        runs, sources, chosen = access.runs, access.sources, None
         counter, step = start.terms[0] if len(start.terms) == 1 else (None, 0)
         rows = len(start.terms) == 0 if counter is None else counter.extent
         if rows and not access.is_cheap:
             # Store the lanes as they will be read, which saves shuffling them each time.
-            flat = flat[start.constant + step * np.arange(int(rows))[:, None] + access.offsets]
+            starts = range(start.constant, start.constant + (step or 1) * rows, step or 1)
+            chosen = _Rows(starts, tuple(access.offsets.tolist()))
             start = ZERO if counter is None else counter.index * lanes
             runs, sources = ((0, lanes),), tuple(range(lanes))
-        place = start * size + self.pack_once(flat)
-        parts = [self.f.read(self.constants, place + i * size, flat.dtype, n) for i, n in runs]
+        place = start * size + self.pack_once(array, chosen)
+        parts = [self.f.read(self.constants, place + i * size, array.dtype, n) for i, n in runs]
         return join(parts).pick(sources)

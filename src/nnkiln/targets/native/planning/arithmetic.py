@@ -17,6 +17,7 @@ from nnkiln.targets.native.planning.placement import (
     new_view,
 )
 from nnkiln.targets.native.planning.planner import Planner, step, strides_of
+from nnkiln.targets.native.planning.repeats import layer_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.requantization import FloatScale, float_scale
 from nnkiln.targets.native.schedules.contraction import schedule_contraction
@@ -50,10 +51,12 @@ def _fused(planner: Planner, node: Node) -> View:
         problem = problems.matrix_product(cpu, anchor, x, right)
     else:
         problem = problems.convolution(cpu, anchor, x)
+    if planner.repeat(layer := layer_of(group, (problem.x, problem.weights, problem.bias))):
+        return home
     epilogue = replace(group, nodes=tuple(each for each in group.nodes if each is not anchor))
     schedule = schedule_contraction(cpu, problem, strides_of(epilogue, len(home.shape)))
     faster = schedule_winograd(cpu, anchor, problem, schedule)
-    with planner.kernel(faster or schedule) as kernel:
+    with planner.kernel(faster or schedule, layer) as kernel:
         if faster:
             emit_winograd(kernel, group, anchor, problem, faster)
         else:

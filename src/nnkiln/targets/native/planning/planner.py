@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from nnkiln.ir.graph import Graph, Node, Origin, Value
@@ -22,6 +22,7 @@ from nnkiln.targets.native.planning.placement import (
     new_view,
     with_border,
 )
+from nnkiln.targets.native.planning.repeats import Layer, layer_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.schedules.nest import NestSchedule, schedule_nest
 from nnkiln.targets.native.views import Buffer, Encoding, Space, View, at_rank, dense_strides
@@ -91,6 +92,7 @@ class Planner:
         self._views = dict(zip(graph.inputs, inputs, strict=True))
         self._bordered: set[Buffer] = set()
         self._converted: dict[tuple[View, problems.Demand], View] = {}
+        self._written: dict[Hashable, tuple[Layer, Call]] = {}
 
     def plan(self) -> list[Action]:
         for node in self._graph.nodes:
@@ -113,8 +115,9 @@ class Planner:
         return self._views[value]
 
     @contextmanager
-    def kernel(self, schedule: object = None) -> Iterator[Kernel]:
-        kernel = Kernel(self.cpu)
+    def kernel(self, schedule: object = None, layer: Layer | None = None) -> Iterator[Kernel]:
+        """If it is for a `layer`, others like that can `repeat` it."""
+        kernel = Kernel(self.cpu, layer.arrays if layer else ())
         yield kernel
         kernel.f.return_(0)
         call = Call(
@@ -128,6 +131,21 @@ class Planner:
         )
         self.actions.append(call)
         self._on_kernel(call.code)
+        # A failure's message names the node.
+        if layer and layer.covers(call.arguments) and not call.failures:
+            self._written[layer.form] = layer, call
+
+    def repeat(self, layer: Layer | None) -> bool:
+        """Call the kernel of an earlier layer like this one, if there is one."""
+        if not layer or layer.form not in self._written:
+            return False
+        earlier, call = self._written[layer.form]
+        arguments = earlier.arguments_for(layer, call.arguments)
+        constants = earlier.constants_for(layer, call.constants)
+        self.actions.append(
+            replace(call, arguments=arguments, constants=constants, origin=self._origin)
+        )
+        return True
 
     def copy(self, source: View, destination: View) -> View:
         if source != destination and 0 not in destination.shape:
@@ -148,8 +166,10 @@ class Planner:
             self.copy(source, destination)
 
     def loop_nest(self, group: Group, reduction: Node | None) -> None:
+        if self.repeat(layer := layer_of(group)):
+            return
         schedule = nest_schedule(self.cpu, group, reduction)
-        with self.kernel(schedule) as kernel:
+        with self.kernel(schedule, layer) as kernel:
             if reduction:
                 emit_reduction(kernel, group, reduction, schedule)
             else:

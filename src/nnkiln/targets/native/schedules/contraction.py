@@ -82,7 +82,7 @@ def cycles(
     cpu: Processor, problem: Contraction, schedule: ContractionSchedule, scattered: int = 0
 ) -> float:
     """A core that starts two products, two loads and five instructions in a cycle."""
-    dot, pixels = problem.dot, schedule.pixels
+    dot, pixels, steps = problem.dot, schedule.pixels, problem.steps
     full, rest = divmod(-(-problem.channels // schedule.lanes), schedule.vectors)
     total = 0.0
     for count, vectors in ((full, schedule.vectors), (bool(rest), rest)):
@@ -90,11 +90,11 @@ def cycles(
         instructions = products * (1 if dot.accumulates else 2) + loads + 2
         latency = 4 if dot.accumulates or is_float(dot.sums) else 1
         weight_bytes = vectors * cpu.vector_bytes
-        from_l2 = weight_bytes / 24 if weight_bytes * problem.steps > cpu.l1_bytes else 0
+        from_l2 = weight_bytes / 24 if weight_bytes * steps > cpu.l1_bytes else 0
         step = max(products / 2, loads / 2, instructions / 5, latency, from_l2) + loads / 50
         # Narrowing takes vectors in pairs.
         epilogue = pixels * (vectors + vectors % 2 * 0.3) * (1 if is_float(dot.sums) else 3)
-        total += count * (problem.steps * step + epilogue + pixels * scattered + 8)
+        total += count * (steps * step + epilogue + pixels * scattered + 8)
     return total * schedule.tiles(problem)
 
 
