@@ -13,6 +13,7 @@ from nnkiln.ir.types import Array, is_float
 from nnkiln.passes.constant_folding import fold_constants
 from nnkiln.passes.fusion import fuse
 from nnkiln.passes.simplification import simplify
+from nnkiln.passes.unit_axes import sink_unit_reshapes
 from nnkiln.targets.native import processors
 from nnkiln.targets.native.code.compiler import Compiler
 from nnkiln.targets.native.legalization import legalize
@@ -54,7 +55,7 @@ def compile_graph(
 
 
 def build_image(graph: Graph, cpu: Processor, on_kernel: Observer = lambda _: None) -> Image:
-    graph = simplify(fold_constants(legalize(graph)))
+    graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
     actions = plan_actions(fuse(graph), cpu, on_kernel)
     flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
     return link(actions, tuple(variables_of(graph)), flush)
