@@ -89,15 +89,21 @@ def _float_log_softmax(builder: Builder, x: Value) -> Value:
 
 
 def _precise_log_softmax(builder: Builder, x: Value) -> Value:
-    """ONNX keeps the digits of a result near 0, so the sum is taken without its leading 1."""
+    exponent = builder.op("sub", x, _reduce(builder, "reduce_max", x))
+    powers = builder.op("exp", exponent)
+    total = _reduce(builder, "reduce_sum", powers)
+    return builder.op("sub", exponent, log_of_sum(builder, total, powers, len(x.shape) - 1))
+
+
+def log_of_sum(builder: Builder, total: Value, terms: Value, axis: int) -> Value:
+    """log(total), with the digits of the small terms that a term of 1 has rounded away."""
     op = builder.op
-    exponent = op("sub", x, _reduce(builder, "reduce_max", x))
-    ones = builder.cast(op("equal", exponent, 0), x.dtype)
-    lesser = _reduce(builder, "reduce_sum", op("sub", op("exp", exponent), ones))
-    excess = op("add", lesser, op("sub", _reduce(builder, "reduce_sum", ones), 1))
-    total = op("add", excess, 1)
-    rounded_away = op("sub", excess, op("sub", total, 1))
-    return op("sub", exponent, op("add", op("log", total), op("divide", rounded_away, total)))
+    ones = builder.cast(op("equal", terms, 1), terms.dtype)
+    others = op("reduce_sum", op("sub", terms, ones), axis=axis)
+    excess = op("add", others, op("sub", op("reduce_sum", ones, axis=axis), 1))
+    lost = op("sub", builder.reshape(excess, total.shape), op("sub", total, 1))
+    is_near_one = op("equal", op("floor", total), 1)
+    return op("add", op("log", total), op("select", is_near_one, op("divide", lost, total), 0))
 
 
 def _byte_softmax(builder: Builder, scale: float, dtype: DType, x: Value) -> Value:

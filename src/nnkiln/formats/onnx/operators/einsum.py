@@ -137,10 +137,7 @@ def _contracted(
     rows = [label for label in left.labels if label not in right.labels]
     columns = [label for label in right.labels if label not in left.labels]
     first, second = left.arranged(b, batch, rows, depth), right.arranged(b, batch, depth, columns)
-    if depth:
-        y = product(t, first, second)
-    else:
-        y = b.cast(t.op("mul", first, second), first.dtype)
+    y = product(t, first, second) if depth else b.cast(t.op("mul", first, second), first.dtype)
     check_size(y.type, "product of two operands")
     labels = [*batch, *rows, *columns]
     return _Term(b.reshape(y, [sizes[label] for label in labels]), labels)

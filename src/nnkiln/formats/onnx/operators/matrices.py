@@ -13,6 +13,7 @@ from nnkiln.ir.graph import Value
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, is_float
 from nnkiln.layers.common.floats import widened
 from nnkiln.layers.products.matrices import broadcast_product
+from nnkiln.layers.scope import check_size
 
 
 @onnx_op("MatMul", "a b")
@@ -77,10 +78,7 @@ def product(t: Translation, a: Value, b: Value, addend: Value | None = None) -> 
             f"rows of {a.shape[-1]} values cannot meet columns of {depth}: {a.type} and {b.type}"
         )
     if not is_float(a.dtype):
-        # Sums wrap, so their low bits are the same in a signed or a wider type.
-        sums = INT64 if a.dtype.itemsize > 4 else INT32
-        y = broadcast_product(builder, builder.cast(a, sums), builder.cast(b, sums), sums)
-        y = builder.cast(y, a.dtype)
+        y = _integer_product(builder, a, b)
     elif a.dtype != FLOAT32 or not a.type.size or not b.type.size:
         y = broadcast_product(builder, a, b, a.dtype)
     elif b.data is None or math.prod(b.shape[:-2]) != 1:
@@ -92,3 +90,14 @@ def product(t: Translation, a: Value, b: Value, addend: Value | None = None) -> 
         y = t.layer("FULLY_CONNECTED", a, weights, bias, keep_num_dims=True)
         y = builder.reshape(y, (*[1] * (len(b.shape) - len(y.shape)), *y.shape))
     return t.op("add", y, addend) if addend else y
+
+
+def _integer_product(builder: Builder, a: Value, b: Value) -> Value:
+    """The core's matmul takes only narrow integers. Sums wrap, so any wider type serves."""
+    sums = INT64 if a.dtype.itemsize > 4 else INT32
+    rows = builder.reshape(builder.cast(a, sums), (*a.shape, 1))
+    columns = builder.reshape(builder.cast(b, sums), (*b.shape[:-2], 1, *b.shape[-2:]))
+    terms = builder.op("mul", rows, columns)
+    check_size(terms.type, "tensor of products")
+    y = builder.op("reduce_sum", terms, axis=len(terms.shape) - 2)
+    return builder.cast(builder.reshape(y, (*y.shape[:-2], y.shape[-1])), a.dtype)

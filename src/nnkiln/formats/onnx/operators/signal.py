@@ -39,6 +39,7 @@ def dft(t: Translation, x: Value, dft_length: Value | None, axis_operand: Value 
     length = _positive(
         "dft_length", _integer(t, dft_length, "dft_length") if dft_length else length
     )
+    _check_table(length)
     if inverse and onesided:
         parts = [_real_signal(b, parts, length)]
     elif inverse:

@@ -12,9 +12,10 @@ from typing import TypeAlias
 
 from nnkiln.core.checks import FLOATS, NUMBERS, check_elements
 from nnkiln.formats.onnx.translation import Translation, onnx_op
-from nnkiln.ir.graph import Value
-from nnkiln.ir.types import FLOAT32, is_integer
+from nnkiln.ir.graph import Node, Value
+from nnkiln.ir.types import FLOAT32, is_float, is_integer
 from nnkiln.layers.common.floats import in_float32
+from nnkiln.layers.reducing.softmax import log_of_sum
 
 Function: TypeAlias = Callable[[Translation, Value], Value]
 
@@ -24,7 +25,6 @@ _CORE_OPS = (
     "Erf",
     "Exp",
     "Floor",
-    "Log",
     "Reciprocal",
     "Sigmoid",
     "Sin",
@@ -90,6 +90,17 @@ def expm1(t: Translation, x: Value) -> Value:
     return t.op("select", t.op("equal", power, 1), x, y)
 
 
+@of_floats("Log")
+def log(t: Translation, x: Value) -> Value:
+    """A LogSoftmax that is spelt out keeps its digits near 0, as the operator does."""
+    total = _behind_casts(t, x)
+    if total and total.op == "reduce_sum" and total.output.dtype == x.dtype:
+        (terms,) = total.inputs
+        if (powers := _behind_casts(t, terms)) and powers.op == "exp":
+            return log_of_sum(t.builder, x, terms, total.attrs["axis"])
+    return t.op("log", x)
+
+
 @of_floats("Log1p")
 def log1p(t: Translation, x: Value) -> Value:
     """log(1 + x) / x changes slowly, so it may be taken at the x that the rounded sum holds."""
@@ -151,6 +162,14 @@ def atanh(t: Translation, x: Value) -> Value:
     size = t.op("abs", x)
     excess = t.op("divide", t.op("add", size, size), t.op("sub", 1, size))
     return _with_sign_of(t, x, t.op("mul", log1p(t, excess), 0.5))
+
+
+def _behind_casts(t: Translation, x: Value) -> Node | None:
+    """What made x, before it was reshaped or rounded to another float."""
+    node = t.builder.producer(x)
+    while node and node.op in ("cast", "reshape") and is_float(node.output.dtype):
+        node = t.builder.producer(node.inputs[0])
+    return node
 
 
 def _other_leg(t: Translation, x: Value) -> Value:
