@@ -23,6 +23,11 @@ EXAMPLES = {
         "%b = transpose(%a, perms=(0, 2, 3, 1)) ; %y = abs(%b)",
         "%y = abs(%x)",
     ),
+    "transposes around a reshape": (
+        "%a = transpose(%x, perms=(0, 2, 1, 3)) ; %b = reshape(%a, shape=(4, 2, 3)) ; "
+        "%y = transpose(%b, perms=(0, 2, 1))",
+        "%a = transpose(%x, perms=(0, 2, 3, 1)) ; %y = reshape(%a, shape=(4, 3, 2))",
+    ),
     "unit axes": ("%y = transpose(%x, perms=(1, 2, 0, 3))", "%y = reshape(%x, shape=(2, 4, 1, 3))"),
     "slices": (
         "%a = slice(%x, start=(0, 1, 1, 0), size=(1, 1, 3, 3)) ; "

@@ -194,6 +194,13 @@ def test_a_group_multiplies_integers(name, quantizes):
     assert sum(each.op == "rescale" for each in graph.nodes) == quantizes
 
 
+@pytest.mark.parametrize("name", ["clip", "conv_transpose"])
+def test_a_group_of_16_bits_with_a_far_zero_point(name):
+    *layout, more = GROUPS[name]
+    wide = {"zero": np.uint16(40000), "step": np.float32(1e-4), "last_step": np.float32(1e-3)}
+    assert_close(*group(*layout, **more, **wide), 1e-3)
+
+
 def test_scales_along_the_summed_axis_stay_with_floats():
     built, inputs = group([node("MatMul", "a w", "real")], (5, 6), (6, 6), 0, quantizes=False)
     assert_close(built, inputs, 1e-6, in_evaluator)

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from nnkiln.core.builder import Builder
-from nnkiln.errors import GraphError
+from nnkiln.core.checks import broadcast
+from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx import windows
 from nnkiln.formats.onnx.affine import BYTES, Affine, check_stored, quantize, stored
 from nnkiln.formats.onnx.translation import Quantized, Translation
@@ -29,6 +30,8 @@ from nnkiln.ir.types import (
     UINT8,
     DType,
     Quantization,
+    Shape,
+    TensorType,
     is_integer,
     limits,
 )
@@ -58,7 +61,7 @@ class Factor:
     @property
     def zero_point(self) -> int | None:
         """If there is only one, and it is constant."""
-        distinct = () if self.of.zero.data is None else np.unique(self.of.zero.data)
+        distinct = np.unique([] if self.of.zero.data is None else self.of.zero.data)
         return int(distinct[0]) if len(distinct) == 1 else None
 
 
@@ -153,6 +156,8 @@ def check_channels(weights: Factor, channels: int) -> None:
 
 
 def centered(b: Builder, x: Value, zero: Value) -> Value:
+    if x.dtype not in BYTES:
+        raise UnsupportedError(f"with such zero points for {x.dtype.name}")
     return b.op("sub", b.cast(x, INT16), b.cast(zero, INT16))
 
 
@@ -184,7 +189,7 @@ def _convolution_layer(
     b, (rows, columns), (filters, depth, _, _) = t.builder, axes, weights.shape
     is_same = all(a == span("SAME", a.size, a.taps, a.stride, a.dilation) for a in axes)
     cells = x.value if is_same else _padded(b, x, axes)
-    options = form.result | {
+    options: dict[str, Any] = form.result | {
         "padding": "SAME" if is_same else "VALID",
         "stride_h": rows.stride,
         "stride_w": columns.stride,
@@ -245,6 +250,10 @@ def matrix_product(t: Translation, product: Product, scaled: bool = True) -> Val
     if len(right) == 1:
         y = matrix_product(t, replace(product, weights=weights.reshaped(b, *right, 1)), scaled)
         return b.reshape(y, y.shape[:-1])
+    _check_spread(x.of, (*left[:-1], 1))
+    _check_spread(weights.of, (*right[:-2], 1, right[-1]))
+    if product.bias:
+        broadcast(product.bias.type, weights.of.scale.type)
     product = with_integer_bias(product)
     has_one_matrix = len(right) == 2 and weights.value.data is not None
     if has_one_matrix and not x.of.zero.shape and not x.of.scale.shape and weights.value.type.size:
@@ -253,8 +262,8 @@ def matrix_product(t: Translation, product: Product, scaled: bool = True) -> Val
     to = product.to.stated() if product.to and product.to.dtype in BYTES else None
     if product.to and to and of_x and of_weights and not product.bias and product.sum_type == INT32:
         operands = Quantized(x.value, of_x), Quantized(weights.value, of_weights)
-        result = {"dtype": product.to.dtype, "quantization": to, "rounding": "onnx"}
-        return t.layer("BATCH_MATMUL", *operands, **result)
+        dtype = product.to.dtype
+        return t.layer("BATCH_MATMUL", *operands, dtype=dtype, quantization=to, rounding="onnx")
     values = [
         each.value if each.zero_point is not None else centered(b, each.value, each.of.zero)
         for each in (x, weights)
@@ -262,6 +271,12 @@ def matrix_product(t: Translation, product: Product, scaled: bool = True) -> Val
     zero_points = {"a_zp": x.zero_point or 0, "b_zp": weights.zero_point or 0}
     sums = broadcast_product(b, values[0], values[1], product.sum_type, **zero_points)
     return finish(t, sums, product) if scaled else sums
+
+
+def _check_spread(of: Affine, shape: Shape) -> None:
+    """Scales and zero points cannot vary along the axis that is summed."""
+    if broadcast(TensorType(of.dtype, shape), of.scale.type, of.zero.type) != shape:
+        raise GraphError(f"{of.scale.type} and {of.zero.type} must broadcast to {list(shape)}")
 
 
 def _dense(t: Translation, product: Product, scaled: bool) -> Value:

@@ -141,6 +141,10 @@ class _Fuser:
         most = 2 if _name(node) == "MatMul" else 3
         if not x or not weights or x.scaling.axis is not None or len(node.inputs) > most:
             return None
+        # Where zero points are subtracted first, 16 bits must hold the difference.
+        for zeros in (x.scaling.zero, weights.scaling.zero):
+            if zeros.itemsize > 1 and (_name(node) == "ConvTranspose" or np.ptp(zeros)):
+                return None
         if (axis := weights.scaling.axis) is not None:
             assert weights.rank
             rows = 0 if node.attrs.get("transB") else 1
@@ -194,7 +198,7 @@ class _Fuser:
 
     def _qlinear(self, node: Node, to: _Scaling) -> Value | None:
         name, attrs = _name(node), dict(node.attrs)
-        count, inputs = _QLINEAR[name], []
+        count, inputs = _QLINEAR[name], list[Value]()
         if name == "ReduceMean" and len(node.inputs) == 2 and node.inputs[1] is not ABSENT:
             axes = node.inputs[1].data
             if axes is None or axes.ndim != 1:

@@ -10,7 +10,7 @@ import numpy as np
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx import integer_products as products
 from nnkiln.formats.onnx import windows
-from nnkiln.formats.onnx.affine import BYTES, Affine, affine, per_tensor, quantize_by_range
+from nnkiln.formats.onnx.affine import Affine, affine, per_tensor, quantize_by_range
 from nnkiln.formats.onnx.integer_products import Factor, Product
 from nnkiln.formats.onnx.operators import convolutions, pools
 from nnkiln.formats.onnx.translation import Translation, onnx_op
@@ -29,10 +29,7 @@ _Operand = Value | None
 
 def _factor(t: Translation, x: _Operand, scale: _Operand, zero: _Operand) -> Factor:
     assert x is not None
-    of = affine(t, scale, zero, x.dtype)
-    if of.zero.shape and x.dtype not in BYTES and (of.zero.data is None or np.ptp(of.zero.data)):
-        raise GraphError(f"only bytes can have several zero points here, not {x.dtype.name}")
-    return Factor(x, of)
+    return Factor(x, affine(t, scale, zero, x.dtype))
 
 
 def _product(t: Translation, *operands: _Operand) -> Product:
@@ -183,6 +180,6 @@ def qlinear_average_pool(t: Translation, x: Value, *scaling: _Operand) -> Value:
     windows.check_table_size(*shape)
     ones = constant(np.ones(shape, INT8)), constant(shares, FLOAT32), None
     product = _product(t, channels_last(b, x), *scaling[:2], *ones, None, *scaling[2:])
-    per_tensor(t, *scaling[:2])
+    per_tensor(t, scaling[0], scaling[1])
     y = products.convolution(t, product, axes)
     return y if is_last else channels_first(b, y)
