@@ -57,6 +57,14 @@ def test_a_transpose_goes_to_where_the_tensor_is_smallest():
     assert moved_elements(checked(b.graph(STEPS["tile"](b, x)))) == x.type.size
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_image_is_transposed_before_it_is_enlarged(mode):
+    b = Builder()
+    x = b.input(FLOAT32, (2, 3, 4, 5))
+    y = b.op("resize", x, mode=mode, scale=(4, 2, 3, 1), offset=(-1, 0), border=(1, 2))
+    assert moved_elements(checked(b.graph(b.transpose(b.op("tanh", y), THERE)))) == x.type.size
+
+
 def test_subgraphs_are_treated_too():
     def body(b, x):
         return b.transpose(b.op("exp", b.transpose(x, THERE)), BACK)

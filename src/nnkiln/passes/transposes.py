@@ -3,6 +3,9 @@
 Elementwise ops, reductions, pads, slices and concatenations work in any order of axes. A region is
 a connected set of them. It is turned only where fewer elements are then moved at its border, so a
 graph never gets worse by that count. Results are exact.
+
+A resize works channels-first too, with each plane as an image. It joins regions in a second phase,
+since it allows them only that one other order.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import Shape
 from nnkiln.passes.shuffles import with_shuffled_axes_last
+from nnkiln.passes.unit_axes import with_transposes_unblocked
 
 Order: TypeAlias = tuple[int, ...]
 
@@ -34,6 +38,7 @@ _ORDERLESS = {op for op, each in OPS.items() if each.kind in (Kind.ELEMENTWISE, 
 _ORDERLESS |= {"concat", "cumsum", "pad", "reverse", "slice", "tile"}
 # Their other operand has no axes in common with the result.
 _ONLY_FIRST_OPERAND = ("pad", "table")
+_CHANNELS_FIRST = (0, 3, 1, 2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,18 +66,20 @@ class _Crossing:
 def cancel_transposes(graph: Graph) -> Graph:
     if not any(node.op == "transpose" for node in graph.walk()):
         return graph
-    forms = (graph, with_shuffled_axes_last(graph))
+    forms = (graph, with_shuffled_axes_last(graph), with_transposes_unblocked(graph))
     return min((_in_better_orders(form) for form in forms if form), key=moved_elements)
 
 
 def _in_better_orders(graph: Graph) -> Graph:
     """Each round lowers the cost, so they come to an end."""
     graph = _rebuilt(graph, {}, into_subgraphs=True)
-    while orders := _better_orders(graph):
-        turned = _rebuilt(graph, orders)
-        if moved_elements(turned) >= moved_elements(graph):
-            break
-        graph = turned
+    has_resize = any(node.op == "resize" for node in graph.nodes)
+    for ops in (_ORDERLESS, _ORDERLESS | {"resize"})[: 1 + has_resize]:
+        while orders := _better_orders(graph, ops):
+            turned = _rebuilt(graph, orders)
+            if moved_elements(turned) >= moved_elements(graph):
+                break
+            graph = turned
     return graph
 
 
@@ -95,11 +102,11 @@ def _turned_operands(node: Node) -> tuple[Value, ...]:
     return node.inputs[:1] if node.op in _ONLY_FIRST_OPERAND else node.inputs
 
 
-def _regions(graph: Graph) -> list[list[Node]]:
+def _regions(graph: Graph, ops: set[str]) -> list[list[Node]]:
     """Of tensors of one rank."""
     region_of: dict[Value, list[Node]] = {}
     for node in graph.nodes:
-        if node.op not in _ORDERLESS:
+        if node.op not in ops:
             continue
         region, rank = [node], len(node.output.shape)
         region_of[node.output] = region
@@ -135,7 +142,7 @@ def _border(
             yield _Crossing(y.shape, same, same, False, None)
 
 
-def _better_orders(graph: Graph) -> dict[Node, Order]:
+def _better_orders(graph: Graph, ops: set[str]) -> dict[Node, Order]:
     """Two regions must not both count on one transpose, so the second waits for the next round."""
     if not moved_elements(graph):
         return {}
@@ -143,11 +150,13 @@ def _better_orders(graph: Graph) -> dict[Node, Order]:
     readers, outputs = graph.consumers(), set(graph.outputs)
     orders: dict[Node, Order] = {}
     claimed: set[Node] = set()
-    for region in _regions(graph):
+    for region in _regions(graph, ops):
         border = list(_border(region, producers, readers, outputs))
         transposes = {crossing.transpose for crossing in border if crossing.transpose}
         same = tuple(range(len(region[0].output.shape)))
         candidates = dict.fromkeys([same, *(crossing.best_order for crossing in border)])
+        if any(node.op == "resize" for node in region):
+            candidates = dict.fromkeys([same, _CHANNELS_FIRST])
         costs = {order: sum(crossing.cost(order) for crossing in border) for order in candidates}
         best = min(costs, key=costs.__getitem__)
         if best != same and claimed.isdisjoint(transposes):
@@ -180,7 +189,12 @@ def _rebuilt(graph: Graph, orders: Mapping[Node, Order], into_subgraphs: bool = 
                 operands[index] = transposed(aligned, order)
         names = node.attrs.keys() & _TURNED_ATTRIBUTES
         attrs = {name: _TURNED_ATTRIBUTES[name](node.attrs[name], order) for name in names}
-        y = b.op(node.op, *operands, **{**node.attrs, **attrs})
+        if node.op == "resize":
+            images, channels, *plane = operands[0].shape
+            y = b.op("resize", b.reshape(operands[0], (images * channels, *plane, 1)), **node.attrs)
+            y = b.reshape(y, _permuted(node.output.shape, order))
+        else:
+            y = b.op(node.op, *operands, **{**node.attrs, **attrs})
         return transposed(y, _inverse(order))
 
     for node in graph.nodes:

@@ -56,8 +56,14 @@ def local_response_normalization(t: Translation, x: Value) -> Value:
     cells, channels = channels_last(b, in_floats(b, x)), x.shape[1]
     reach = min((size - 1) // 2, channels), min(size // 2, channels)
     if size % 2 and len(x.shape) == 4 and cells.dtype == FLOAT32:
-        options = {"radius": reach[0], "bias": bias, "alpha": alpha, "beta": beta}
-        y = t.layer("LOCAL_RESPONSE_NORMALIZATION", cells, **options)
+        y = t.layer(
+            "LOCAL_RESPONSE_NORMALIZATION",
+            cells,
+            radius=reach[0],
+            bias=bias,
+            alpha=alpha,
+            beta=beta,
+        )
     else:
         squares = padded(b, t.op("mul", cells, cells), 0, {last: reach})
         total = narrowed(b, squares, last, 0, channels)

@@ -111,7 +111,7 @@ def _cell_counts(axes: Sequence[Span], stated: Sequence[Span] = ()) -> Array:
         starts = np.arange(axis.count) * axis.stride
         ends = (np.clip(-((starts - at) // axis.dilation), 0, axis.taps) for at in (first, end))
         along.append(np.diff(list(ends), axis=0)[0])
-    return functools.reduce(np.multiply.outer, along)[..., np.newaxis]
+    return np.asarray(functools.reduce(np.multiply.outer, along))[..., np.newaxis]
 
 
 @onnx_op("MaxPool", "input", since=1)
