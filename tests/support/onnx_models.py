@@ -44,6 +44,16 @@ def one_node(op, *operands, outputs=1, opset=22, domain="", **attrs):
     return model([node], inputs, results, stored, opset), inputs
 
 
+def with_shapes(built, **shapes):
+    """Declares inputs and outputs anew. A size may be a name or None, and a shape None."""
+    del built.graph.value_info[:]
+    for end in (*built.graph.input, *built.graph.output):
+        if end.name in shapes:
+            element = end.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
+            end.CopyFrom(helper.make_tensor_value_info(end.name, element, shapes[end.name]))
+    return built
+
+
 def in_runtime(built, inputs):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -11,6 +11,8 @@ from time import perf_counter
 from typing import Any
 
 from nnkiln.cli import MISTAKE, options
+from nnkiln.cli.inputs import read_inputs
+from nnkiln.cli.inputs.fitting import Preparation
 from nnkiln.cli.peers import PEERS
 from nnkiln.cli.samples import seeded_inputs
 from nnkiln.cli.terminal import complain, counted, duration_text, print_json, print_table, say
@@ -28,7 +30,14 @@ _LONGEST_REASON = 300
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL")
     parser.add_argument(
-        "--compare", action="store_true", help=f"also time {' and '.join(PEERS)}, where installed"
+        "--compare", action="store_true", help=f"also time {', '.join(PEERS)}, where installed"
+    )
+    parser.add_argument(
+        "--input",
+        dest="inputs",
+        action="append",
+        metavar="[NAME=]FILE",
+        help="once for each input, as for `run` (default: made-up values)",
     )
     parser.add_argument(
         "--seconds",
@@ -76,8 +85,12 @@ def execute(args: argparse.Namespace) -> int:
 def _report(path: Path, args: argparse.Namespace) -> Report:
     model = options.load_model(path, args)
     tensors = options.shaped_inputs(model, args.shape)
-    inputs = seeded_inputs(tensors)
-    shapes = options.new_shapes(model, [tensor.shape for tensor in tensors])
+    if args.inputs:
+        inputs = read_inputs(args.inputs, tensors, Preparation())
+    else:
+        options.require_sizes(model, tensors)
+        inputs = seeded_inputs(tensors)
+    shapes = options.new_shapes(model, [array.shape for array in inputs])
     if options.target_for(model, args) == "ascend":
         from nnkiln.cli.bench_ascend import estimated
 
@@ -92,6 +105,8 @@ def _report(path: Path, args: argparse.Namespace) -> Report:
     started = {_OURS: _start(prepare)}
     absent = {}
     for name, peer in PEERS.items() if args.compare else ():
+        if not peer.suits(model.format):
+            continue
         try:
             module = peer.load()
             started[name] = _start(

@@ -15,9 +15,9 @@ from nnkiln.cli import options, work
 from nnkiln.cli.terminal import counted, note, print_json, print_table, say, shape_text
 from nnkiln.core.text import to_text
 from nnkiln.errors import OptionError, UnsupportedError
-from nnkiln.ir.graph import Node, Origin
+from nnkiln.ir.graph import Node, Origin, Value
 from nnkiln.ir.module import reachable
-from nnkiln.ir.types import Shape
+from nnkiln.ir.types import UNKNOWN, Shape, TensorType
 from nnkiln.layers.lowering import Remainder, lower_stage
 from nnkiln.pipeline import STAGES
 
@@ -44,15 +44,23 @@ def execute(args: argparse.Namespace) -> int:
     model = options.load_model(args.model, args)
     inputs = options.shaped_inputs(model, args.shape)
     shapes = options.new_shapes(model, [tensor.shape for tensor in inputs])
+    shapes |= {x.name: x.shape for x, of in zip(inputs, model.inputs, strict=True) if of.is_open}
     if args.ir:
+        if args.ir != "layers":
+            options.require_sizes(model, inputs)
         graph = api.graph_at(model, args.ir, rounding=args.rounding, shapes=shapes)
         for line in to_text(graph, weights=False).rstrip("\n").split("\n"):
             say(line)
         return 0
-    for tensor in inputs:
-        if tensor.free_axes:
-            note(f"figures are for '{tensor.name}' as {shape_text(tensor.shape)}; see --shape")
-    report = _report(model, shapes, args)
+    if wanted := options.sizes_wanted(inputs):
+        note(f"sizes are left open; for shapes and figures, give numbers in {wanted}")
+        compiled = _Compiled(model.blockers())
+    else:
+        for tensor in inputs:
+            if tensor.free_axes:
+                note(f"figures are for '{tensor.name}' as {shape_text(tensor.shape)}; see --shape")
+        compiled = _compile(model, shapes, args)
+    report = _report(model, compiled)
     (print_json if args.json else _print_report)(report)
     return 0
 
@@ -66,6 +74,7 @@ class _Compiled:
     arena_bytes: int | None = None
     variables: Mapping[str, int] = field(default_factory=dict)  # the bytes of each
     data_dependent_from: str | None = None
+    types: Mapping[Value, TensorType] = field(default_factory=dict)  # where the file has none
 
 
 def _compile(model: Model, shapes: Mapping[str, Shape], args: argparse.Namespace) -> _Compiled:
@@ -78,13 +87,16 @@ def _compile(model: Model, shapes: Mapping[str, Shape], args: argparse.Namespace
     input_shapes = [shapes.get(tensor.name, tensor.shape) for tensor in model.inputs]
     stage = lower_stage(Remainder(model.graph), input_shapes, (), args.rounding)
     variables = {name: initial.nbytes for name, initial in stage.initials.items()}
+    inputs = zip(model.graph.inputs, stage.graph.inputs, strict=True)
+    types = {**stage.types, **{x: settled.type for x, settled in inputs if x.type.is_open}}
     if stage.rest:
-        return _Compiled(variables=variables, data_dependent_from=stage.rest.graph.nodes[0].place)
-    return _Compiled((), work.multiply_accumulates(stage.graph), compiled.arena_bytes, variables)
+        stop = stage.rest.graph.nodes[0].place
+        return _Compiled(variables=variables, data_dependent_from=stop, types=types)
+    products = work.multiply_accumulates(stage.graph)
+    return _Compiled((), products, compiled.arena_bytes, variables, types=types)
 
 
-def _report(model: Model, shapes: Mapping[str, Shape], args: argparse.Namespace) -> Report:
-    compiled = _compile(model, shapes, args)
+def _report(model: Model, compiled: _Compiled) -> Report:
     nodes = [node for graph in reachable([model.graph]) for node in graph.nodes]
     # The reader puts nodes for stored tensors before an operator's own, under the same origin.
     layers: dict[Origin, list[Node]] = {}
@@ -101,7 +113,7 @@ def _report(model: Model, shapes: Mapping[str, Shape], args: argparse.Namespace)
             key: {"inputs": list(signature.inputs), "outputs": list(signature.outputs)}
             for key, signature in model.module.signatures.items()
         },
-        "layers": [_layer(*item, compiled.products) for item in layers.items()],
+        "layers": [_layer(*item, compiled) for item in layers.items()],
         "multiply_accumulates": None if compiled.products is None else compiled.products.total(),
         "weight_bytes": work.weight_bytes(nodes),
         "arena_bytes": compiled.arena_bytes,
@@ -118,22 +130,30 @@ def _tensor(tensor: TensorInfo) -> Report:
         "dtype": tensor.dtype.name,
         "shape": list(tensor.shape),
         "free_axes": list(tensor.free_axes),
+        **({"unknown_rank": True} if tensor.unknown_rank else {}),
         "scale": tensor.scale,
         "zero_point": tensor.zero_point,
     }
 
 
-def _layer(
-    origin: Origin, nodes: Sequence[Node], products: Counter[Origin | None] | None
-) -> Report:
+def _layer(origin: Origin, nodes: Sequence[Node], compiled: _Compiled) -> Report:
+    """The nodes before the last make its stored operands, or are the rest of a function."""
     *helpers, node = nodes
-    stored = {helper.output for helper in helpers if helper.op != "VARIABLE"}
+    inner = {y for helper in helpers if helper.op != "VARIABLE" for y in helper.outputs}
+    earlier = dict.fromkeys(x for helper in helpers for x in helper.inputs if x not in node.inputs)
+    inputs = [x for x in (*earlier, *node.inputs) if x.data is None and x not in inner]
+    products = compiled.products
+
+    def type_text(value: Value) -> str:
+        tensor = compiled.types.get(value, value.type)
+        return "?" if tensor.dtype == UNKNOWN else str(tensor)
+
     return {
         "subgraph": origin.subgraph,
         "index": origin.index,
         "op": origin.op,
-        "inputs": [str(x.type) for x in node.inputs if x.data is None and x not in stored],
-        "outputs": [str(value.type) for value in node.outputs],
+        "inputs": list(map(type_text, inputs)),
+        "outputs": list(map(type_text, node.outputs)),
         "multiply_accumulates": None if products is None else products[origin],
         "weight_bytes": work.weight_bytes(nodes),
     }
@@ -181,7 +201,8 @@ def _print_report(report: Report) -> None:
 
 
 def _tensor_row(end: str, tensor: Report) -> Sequence[str]:
-    type_text = tensor["dtype"] + shape_text(tensor["shape"], tensor["free_axes"])
+    shape = shape_text(tensor["shape"], tensor["free_axes"], "unknown_rank" in tensor)
+    type_text = tensor["dtype"] + shape
     if tensor["scale"] is None:
         return end, tensor["name"], type_text, "", ""
     return end, tensor["name"], type_text, f"{tensor['scale']:.6g}", str(tensor["zero_point"])

@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import math
 import pkgutil
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,8 @@ def add_lowering_options(group: argparse._ArgumentGroup) -> None:
         default=[],
         type=named_shape,
         metavar="NAME=1,3,224,224",
-        help="the shape of an input with free sizes; a model with one input needs no NAME=",
+        help="the shape of an input with free sizes; a model with one input needs no NAME=, "
+        "nor does an ONNX model whose inputs with free sizes all take this shape",
     )
     group.add_argument(
         "--rounding",
@@ -140,7 +142,9 @@ def shaped_inputs(model: Model, shapes: Sequence[tuple[str, Shape]]) -> list[Ten
     """The model's inputs, with the sizes that `--shape` has settled."""
     inputs = list(model.inputs)
     names = [tensor.name for tensor in inputs]
-    for name, shape in shapes:
+    open_names = [tensor.name for tensor in inputs if tensor.is_open] or [""]
+    named = ((each, shape) for name, shape in shapes for each in ([name] if name else open_names))
+    for name, shape in named:
         if name not in names and (name or len(names) != 1):
             raise OptionError(f"--shape must name one of {model.name}'s inputs: {', '.join(names)}")
         index = names.index(name) if name else 0
@@ -150,8 +154,27 @@ def shaped_inputs(model: Model, shapes: Sequence[tuple[str, Shape]]) -> list[Ten
                 f"--shape {shape_text(shape)} does not fit input '{tensor.name}' of {model.name}, "
                 f"which is {shape_text(tensor.shape, tensor.free_axes)}"
             )
-        inputs[index] = dataclasses.replace(tensor, shape=shape, free_axes=())
+        inputs[index] = dataclasses.replace(
+            tensor, shape=shape, free_axes=(), is_open=False, unknown_rank=False
+        )
     return inputs
+
+
+def sizes_wanted(tensors: Sequence[TensorInfo]) -> str:
+    """Asks for the shapes that cannot be guessed, if any. A free first axis is a batch of one."""
+    wanted = [x for x in tensors if x.is_open and x.free_axes != (0,)]
+    return " ".join(f"--shape {shlex.quote(x.name)}={_sizes_to_fill_in(x)}" for x in wanted)
+
+
+def require_sizes(model: Model, tensors: Sequence[TensorInfo]) -> None:
+    if wanted := sizes_wanted(tensors):
+        raise OptionError(f"{model.name} leaves sizes open; give numbers for them in {wanted}")
+
+
+def _sizes_to_fill_in(tensor: TensorInfo) -> str:
+    names = [name if name.isidentifier() else "?" for name in tensor.axis_names]
+    sizes = (names[a] if a in tensor.free_axes else str(n) for a, n in enumerate(tensor.shape))
+    return ",".join(sizes) or "?,..."
 
 
 def new_shapes(model: Model, shapes: Sequence[Shape]) -> dict[str, Shape]:

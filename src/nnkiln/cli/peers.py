@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,12 +13,15 @@ from types import ModuleType
 from nnkiln.cli.timing import Call
 from nnkiln.ir.types import Array
 
+_ONLY_FATAL = 4  # as ONNX Runtime's level of logging
+
 
 @dataclass(frozen=True, slots=True)
 class Peer:
     package: str  # as pip knows it
     load: Callable[[], ModuleType]
     prepare: Callable[[ModuleType, Path, Sequence[Array], int], Call]
+    suits: Callable[[str], bool] = lambda format: True
 
 
 def _import_litert() -> ModuleType:
@@ -67,7 +71,24 @@ def _prepare_openvino(ov: ModuleType, path: Path, inputs: Sequence[Array], threa
     return lambda: request.infer(feeds, share_inputs=True)
 
 
+def _import_onnxruntime() -> ModuleType:
+    return importlib.import_module("onnxruntime")
+
+
+def _prepare_onnxruntime(
+    ort: ModuleType, path: Path, inputs: Sequence[Array], threads: int
+) -> Call:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, _ONLY_FATAL
+    session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+    feeds = dict(zip((x.name for x in session.get_inputs()), inputs, strict=True))
+    return lambda: session.run(None, feeds)
+
+
 PEERS = {
-    "LiteRT": Peer("ai-edge-litert", _import_litert, _prepare_litert),
+    "LiteRT": Peer("ai-edge-litert", _import_litert, _prepare_litert, lambda kind: kind != "onnx"),
+    "ONNX Runtime": Peer(
+        "onnxruntime", _import_onnxruntime, _prepare_onnxruntime, lambda kind: kind == "onnx"
+    ),
     "OpenVINO": Peer("openvino", _import_openvino, _prepare_openvino),
 }

@@ -10,7 +10,7 @@ from nnkiln.cli.inputs import read_inputs
 from nnkiln.cli.inputs.fitting import Preparation
 from nnkiln.cli.labels import read_labels
 from nnkiln.cli.terminal import print_json, say
-from nnkiln.errors import OptionError, UnsupportedError
+from nnkiln.errors import GraphError, InputError, OptionError, UnsupportedError
 
 EXAMPLE = "nnkiln run mobilenet.tflite cat.jpg --range -1,1 --labels labels.txt"
 
@@ -65,7 +65,12 @@ def execute(args: argparse.Namespace) -> int:
     inputs = read_inputs(args.inputs, tensors, preparation)
 
     shapes = options.new_shapes(model, [array.shape for array in inputs])
-    returned = options.compile_with(args, model, shapes)(*inputs)
+    try:
+        returned = options.compile_with(args, model, shapes)(*inputs)
+    except (GraphError, InputError) as error:
+        if wanted := options.sizes_wanted(tensors):
+            error.args = (f"{error}\nto resize an image or audio, give numbers in {wanted}",)
+        raise
     results = returned if isinstance(returned, tuple) else (returned,)
 
     summaries = outputs.summaries(results, model.outputs, labels, args.top)

@@ -57,7 +57,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def shape_text(shape: Sequence[int], free_axes: Collection[int] = ()) -> str:
+def shape_text(
+    shape: Sequence[int], free_axes: Collection[int] = (), unknown_rank: bool = False
+) -> str:
+    if unknown_rank:
+        return "[...]"
     sizes = ("?" if axis in free_axes else str(size) for axis, size in enumerate(shape))
     return f"[{','.join(sizes)}]"
 

@@ -48,7 +48,8 @@ class Source:
 
 
 def described(tensor: TensorInfo) -> str:
-    return f"'{tensor.name}', {tensor.dtype.name}{shape_text(tensor.shape, tensor.free_axes)}"
+    shape = shape_text(tensor.shape, tensor.free_axes, tensor.unknown_rank)
+    return f"'{tensor.name}', {tensor.dtype.name}{shape}"
 
 
 def fit(data: Array, source: Source) -> Array:

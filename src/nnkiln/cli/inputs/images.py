@@ -84,6 +84,8 @@ def _layout(image: Image.Image, source: Source) -> _Layout:
     side = math.isqrt(count)
     if side > 1 and side * side == count == max(tensor.shape):
         return _Layout("flattened", side, side, 1, tensor.shape)
+    if tensor.unknown_rank:
+        raise source.misfit("the model does not say how an image is laid out; give its --shape")
     raise source.misfit("that is not the shape of one grey, RGB or RGBA image")
 
 
