@@ -39,6 +39,8 @@ def from_rows(b: Builder, rows: Value, shape: Shape, axis: int) -> Value:
 def _from_the_start(b: Builder, indices: Value, sizes: int | Sequence[int]) -> Value:
     """An index that is too far below 0 stays as it is, for the message that it will cause."""
     check_elements("the indices", indices.dtype, WIDE)
+    if indices.data is not None and not (indices.data < 0).any():
+        return indices  # Shape arithmetic has many of these, and repeats them for each shape.
     wrapped = b.op("add", indices, constant(sizes, indices.dtype))
     wraps = b.op("logical_and", b.op("greater", 0, indices), b.op("greater_equal", wrapped, 0))
     return b.op("select", wraps, wrapped, indices)
