@@ -5,7 +5,7 @@ OUTSIDE := .conformance
 
 .PHONY: demo test lint format docs clean
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
-.PHONY: conformance-onnx conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
+.PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing
 
 demo: $(VENV)/has-nnkiln
@@ -31,7 +31,7 @@ docs: $(VENV)/has-test
 
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
-	conformance-ascend-checker conformance-onnx
+	conformance-ascend-checker conformance-onnx conformance-onnx-convert
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -50,6 +50,9 @@ conformance-vulkan: $(VENV)/has-test $(OUTSIDE)/cts/ready $(OUTSIDE)/vulkan/read
 
 conformance-tosa: $(VENV)/has-test $(OUTSIDE)/cts/ready
 	$(BIN)/python conformance/tosa_suite.py
+
+conformance-onnx-convert: $(VENV)/has-test
+	$(BIN)/python conformance/onnx_to_tflite.py
 
 conformance-onnx: $(VENV)/has-test
 	$(BIN)/python conformance/onnx_nodes.py

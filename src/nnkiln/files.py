@@ -95,22 +95,20 @@ def onnx_file(
         module = converting.with_channels_last(module, settings.shapes)
         settings = replace(settings, shapes=tuple(x.shape for x in module.graph.inputs))
     try:
+        module, notes = converting.prepared(module, settings.shapes, format in LOWERED_FORMATS)
         if format in TARGET_OF:
             settings = replace(settings, target=TARGET_OF[format], machine=options)
             exported = _compiled(module.graph, settings)
-        elif format in LOWERED_FORMATS:
-            chunks = formats.to_chunks(module, format, settings.shapes, settings.rounding)
-            exported = Exported(chunks)
         else:
-            layers, notes = converting.to_layers(module, settings.shapes)
-            exported = Exported(formats.to_chunks(layers, format, None, settings.rounding), notes)
+            shapes = settings.shapes if format in LOWERED_FORMATS else None
+            exported = Exported(formats.to_chunks(module, format, shapes, settings.rounding))
     except GraphError as error:
         if not fixed:
             raise
         tried = ", ".join(fixed.values())
         raise InputError(f"it cannot take {tried}; {_ASK_FOR_SHAPES}. {error}") from None
     guesses = (f"the file fixes {each}; --shape chooses other sizes" for each in fixed.values())
-    return replace(exported, notes=(*guesses, *exported.notes))
+    return replace(exported, notes=(*guesses, *notes, *exported.notes))
 
 
 def machine_file(graph: Graph, code: Code | None, settings: pipeline.Settings) -> Exported:

@@ -67,6 +67,9 @@ def dynamic_shapes(source: Graph, stage: Stage) -> Iterator[Blocker]:
         yield reason, stage.rest.graph.nodes[0].origin
     results = stage.rest.graph.inputs if stage.rest else source.outputs
     origins = {y: node.origin for node in source.nodes for y in node.outputs}
+    for node in source.nodes:
+        if node.op == "identity":
+            origins.update(zip(node.outputs, map(origins.get, node.inputs), strict=True))
     for position in stage.sized:
         yield reason, origins.get(results[position])
 

@@ -19,6 +19,7 @@ from nnkiln.layers.rewrites.movement import inverse, transposed_type
 from nnkiln.layers.scope import Scope, structural
 
 CHANNELS_LAST = (0, 2, 3, 1)
+_INTEGER_LAYERS = ("QLinear", "nnkiln.Quantized")
 
 
 def to_layers(module: Module, shapes: Sequence[Shape]) -> tuple[Module, tuple[str, ...]]:
@@ -36,10 +37,24 @@ def to_layers(module: Module, shapes: Sequence[Shape]) -> tuple[Module, tuple[st
     is_named = (len(inputs), len(outputs)) == (len(graph.inputs), len(graph.outputs))
     signatures = {"serving_default": Signature(graph, inputs, outputs)} if is_named else {}
     layers = Module(graph, signatures, module.metadata, module.description)
-    lost = describe(
-        (f"{origin.op} leaves its checks to the engine", origin) for origin in raised.unchecked
-    )
-    return rewrites.optimize(layers), lost
+    return rewrites.optimize(layers), raised.notes
+
+
+def prepared(
+    module: Module, shapes: Sequence[Shape], for_core: bool
+) -> tuple[Module, tuple[str, ...]]:
+    """What to write, and notes. A format of core ops needs layer ops only for their rounding.
+
+    ONNX's own takes a table of thresholds for each channel there, and TFLite's one RESCALE.
+    """
+    if not for_core:
+        return to_layers(module, shapes)
+    if not any(word in node.op for node in module.graph.walk() for word in _INTEGER_LAYERS):
+        return module, ()
+    try:
+        return to_layers(module, shapes)
+    except UnsupportedError as error:
+        return module, (f"ONNX's rounding is kept, which takes more room: {error.blockers[0]}",)
 
 
 def with_channels_last(module: Module, shapes: Sequence[Shape]) -> Module:

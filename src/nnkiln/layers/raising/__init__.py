@@ -8,12 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from nnkiln.core.builder import Builder
 from nnkiln.errors import UnsupportedError
-from nnkiln.ir.graph import Graph, Node, Origin, Value
-from nnkiln.ir.types import FLOAT32, INT32, INT64, DType, Quantization, TensorType
+from nnkiln.ir.graph import Graph, Node, Value
+from nnkiln.ir.types import FLOAT16, FLOAT32, INT32, INT64, Quantization, TensorType
 from nnkiln.layers.blockers import Blocker, blockers_of, describe
 from nnkiln.layers.raising import elementwise, expansions, kept, movement, windows  # noqa: F401
 from nnkiln.layers.raising.raiser import RAISINGS, Entry, Raiser, signed
@@ -30,7 +28,7 @@ _WIDER = {
 @dataclass(frozen=True, slots=True)
 class Raised:
     graph: Graph
-    unchecked: tuple[Origin, ...]  # the operators that no longer check their operands
+    notes: tuple[str, ...]  # on the operators that no longer do quite the same
 
 
 def raise_graph(core: Graph, names: Sequence[str], stored_options: kept.StoredOptions) -> Raised:
@@ -46,13 +44,13 @@ def raise_graph(core: Graph, names: Sequence[str], stored_options: kept.StoredOp
     graph = walk.graph(rewrite(core, expand), names)
     if walk.blockers:
         raise UnsupportedError("TFLite's operators cannot say:", describe(walk.blockers))
-    return Raised(graph, tuple(walk.unchecked))
+    return Raised(graph, describe(walk.notes))
 
 
 @dataclass(frozen=True, slots=True)
 class _Walk:
     blockers: list[Blocker] = field(default_factory=list)
-    unchecked: dict[Origin, None] = field(default_factory=dict)
+    notes: list[Blocker] = field(default_factory=list)
 
     def graph(self, core: Graph, names: Sequence[str] | None = None, handed_on: int = 0) -> Graph:
         """The last `handed_on` inputs are outputs too, as in the body of a WHILE."""
@@ -66,8 +64,7 @@ class _Walk:
             try:
                 results = self._node(r, node, wanted)
             except UnsupportedError as error:
-                source = node.origin.op if node.origin else node.op
-                self.blockers.append((f"{source}, which needs {error}", node.origin))
+                self.blockers.append((f"{_source(node)}, which needs {error}", node.origin))
                 results = [Value(y.type) for y in node.outputs]
             r.raised.update(zip(node.outputs, results, strict=True))
         outputs: list[Value] = []
@@ -95,7 +92,7 @@ class _Walk:
             case "composite":
                 return kept.raise_kept(r, node)
             case "check":
-                self.unchecked.update(dict.fromkeys([node.origin] if node.origin else ()))
+                self.notes.append((f"{_source(node)} leaves its checks to the engine", node.origin))
                 return ()
             case "if":
                 graphs = {"then": node.attrs["then"], "else": node.attrs["otherwise"]}
@@ -118,7 +115,15 @@ class _Walk:
                 return [r.raised[series.outputs[0]]]
         if node.op not in RAISINGS:
             raise UnsupportedError(node.op)
+        if windows.is_integer_product(node):
+            self.notes.append((f"{_source(node)} sums its integers in float32", node.origin))
+            y = RAISINGS[node.op].run(r, node, *windows.as_floats(r, node))
+            return [r.cast(y, node.output.dtype)]
         return [_raise(r, node, RAISINGS[node.op], wanted.get(node.output))]
+
+
+def _source(node: Node) -> str:
+    return node.origin.op if node.origin else node.op
 
 
 def _raise(r: Raiser, node: Node, entry: Entry, wanted: Quantization | None) -> Value:
@@ -130,15 +135,21 @@ def _raise(r: Raiser, node: Node, entry: Entry, wanted: Quantization | None) -> 
         operands = [r.scaled(x, scale, dtype) if x in picked else r.plain(x) for x in node.inputs]
         return entry.run(r, node, *operands)
     operands = [r.scaled(x, None, x.dtype) if x in picked else r.plain(x) for x in node.inputs]
-    y = entry.run(r, node, *(r.cast(x, _computed_as(node, x.dtype, entry)) for x in operands))
-    return r.cast(y, node.output.dtype)
+    operands = [x if x.dtype.name in entry.types else _widened(r, node, x) for x in operands]
+    y = entry.run(r, node, *operands)
+    result = r.cast(y, node.output.dtype)
+    if (y.dtype, result.dtype) == (FLOAT32, FLOAT16):
+        r.unrounded[result] = y
+    return result
 
 
-def _computed_as(node: Node, dtype: DType, entry: Entry) -> DType:
-    wider = dtype if dtype.name in entry.types else _WIDER.get(dtype.name, dtype)
-    if wider.name not in entry.types:
-        raise UnsupportedError(f"{node.op} of {dtype.name}")
-    return np.dtype(wider)
+def _widened(r: Raiser, node: Node, x: Value) -> Value:
+    """Floats hold small integers too, but only an op that picks elements treats them alike."""
+    floats = [FLOAT32] if _picked(node) and x.dtype.itemsize <= 2 else []
+    for dtype in (_WIDER.get(x.dtype.name, x.dtype), *floats):
+        if dtype.name in RAISINGS[node.op].types:
+            return r.cast(r.unrounded.get(x, x), dtype)
+    raise UnsupportedError(f"{node.op} of {x.dtype.name}")
 
 
 def _picked(node: Node) -> tuple[Value, ...]:

@@ -13,7 +13,7 @@ from nnkiln.layers.raising.gates import gated_activation
 from nnkiln.layers.raising.raiser import Raiser, integers, raises
 
 _ALIKE = {
-    **{op: op.upper() for op in "add sub atan2 ceil cos exp floor log rsqrt sin sqrt tanh".split()},  # noqa: SIM905
+    **{op: op.upper() for op in "add sub ceil cos exp floor log rsqrt sin sqrt tanh".split()},  # noqa: SIM905
     **{op: op.upper() for op in ("logical_and", "logical_not", "logical_or", "bitwise_xor")},
     "minimum": "MINIMUM",
     "maximum": "MAXIMUM",
@@ -62,6 +62,17 @@ def power(r: Raiser, node: Node, a: Value, b: Value) -> Value:
     return r.map("POW", a, b)
 
 
+@raises("atan2", "float32")
+def atan2(r: Raiser, node: Node, a: Value, b: Value) -> Value:
+    """LiteRT's kernel does not broadcast."""
+    shape = node.output.shape
+    wide = (
+        x if x.shape == shape else r.moved("BROADCAST_TO", shape, x, integers(shape))
+        for x in (a, b)
+    )
+    return r.map("ATAN2", *wide)
+
+
 @raises("abs")
 def absolute(r: Raiser, _: Node, x: Value) -> Value:
     return r.map("ABS", x) if x.dtype == FLOAT32 else r.map("MAXIMUM", x, r.map("NEG", x))
@@ -82,6 +93,15 @@ def reciprocal(r: Raiser, _: Node, x: Value) -> Value:
 @raises("bitwise_not")
 def complement(r: Raiser, _: Node, x: Value) -> Value:
     return r.map("SUB", -1, x)
+
+
+@raises("arithmetic_right_shift logical_right_shift", "int8 int16 int32 uint8 uint16 uint32")
+def right_shift(r: Raiser, node: Node, a: Value, b: Value) -> Value:
+    """RIGHT_SHIFT copies the sign if the type has one, and clamps the count."""
+    if node.attrs.get("round") or (a.dtype.kind == "u") != node.op.startswith("logical"):
+        raise UnsupportedError(f"{node.op} of {a.dtype.name}")
+    count = r.map("FLOOR_MOD", r.cast(b, INT32), 8 * a.dtype.itemsize)
+    return r.map("RIGHT_SHIFT", a, r.cast(count, a.dtype))
 
 
 @raises("remainder", "float32")

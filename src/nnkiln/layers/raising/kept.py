@@ -18,6 +18,7 @@ from nnkiln.layers.raising.raiser import Raiser, held_type, signed
 StoredOptions: TypeAlias = Callable[[str], Collection[str] | None]
 
 _PLAIN_TYPES = ("float32", "int32", "int64", "bool")
+_DIFFERING_BETWEEN_KERNELS = ("LOCAL_RESPONSE_NORMALIZATION",)
 _OF_ANY_RANK = "CONV_3D CONV_3D_TRANSPOSE DEQUANTIZE GELU HARD_SWISH MEAN QUANTIZE SOFTMAX"
 # The positions of the input and the bias, and the filter's axis of output channels.
 _PRODUCTS = {
@@ -42,6 +43,8 @@ _WITH_ANY_SCALES = (
 def is_writable(layer: Node, stored_options: StoredOptions) -> bool:
     """If it is not, its core ops are raised instead. A file drops the option `rounding`."""
     stored, tensors = stored_options(layer.op), [x.type for x in (*layer.inputs, *layer.outputs)]
+    if layer.op in _DIFFERING_BETWEEN_KERNELS:
+        return False
     if stored is None or any(x and k not in (*stored, "rounding") for k, x in layer.attrs.items()):
         return False
     if any(not x.type.size for x in (*layer.inputs, *layer.outputs) if x is not ABSENT):

@@ -48,6 +48,7 @@ class Raiser(NodeMaker):
         super().__init__()
         self.core_producers = core_producers
         self.raised: dict[Value, Value] = {}
+        self.unrounded: dict[Value, Value] = {}  # the float32 that a float16 result was cast from
         self.producers: dict[Value, Node] = {}
         self._converted: dict[tuple[Value, DType, Quantization | None], Value] = {}
 
@@ -78,6 +79,10 @@ class Raiser(NodeMaker):
     def reshape(self, x: Value, shape: Shape) -> Value:
         if x.data is not None:
             return Value(replace(x.type, shape=shape), x.name, x.data.reshape(shape))
+        before = self.producers.get(x)
+        if before and before.op == "DEQUANTIZE" and before.inputs[0].data is not None:
+            # Engines know weights by the DEQUANTIZE right before the product.
+            return self.map("DEQUANTIZE", self.reshape(before.inputs[0], shape), dtype=x.dtype)
         return x if x.shape == shape else self.copy(x, replace(x.type, shape=shape))
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:

@@ -1,4 +1,4 @@
-"""Raises convolutions, pools and matrix products of floats."""
+"""Raises convolutions, pools and matrix products."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.ir.graph import Node, Value, constant
-from nnkiln.ir.types import FLOAT32, Shape, is_float, limits
+from nnkiln.ir.types import FLOAT32, INT8, INT16, UINT8, Quantization, Shape, is_float, limits
 from nnkiln.layers.common.windows import span
 from nnkiln.layers.raising.movement import padded
 from nnkiln.layers.raising.raiser import Raiser, integers, raises, scalar
@@ -29,7 +29,7 @@ def conv2d(r: Raiser, node: Node, x: Value, weights: Value, bias: Value) -> Valu
                 break
             x = before.inputs[0]
         operands = x, r.reshape(weights, (filters, depth)), bias
-        options = {"keep_num_dims": len(x.shape) != 2, **_PLAIN}
+        options: dict[str, Any] = {"keep_num_dims": len(x.shape) != 2, **_PLAIN}
         y = r.moved("FULLY_CONNECTED", (*x.shape[:-1], filters), *operands, **options)
         return r.reshape(y, node.output.shape)
     x, options = _placed(r, node, x, tuple(taps))
@@ -61,7 +61,12 @@ def transpose_conv2d(r: Raiser, node: Node, x: Value, weights: Value, bias: Valu
     whole = (x.shape[0], *cells, weights.shape[0])
     is_padded = max(margins) > 0
     biases = () if is_padded else (_for_each_channel(r, bias, whole[3]),)
-    options = {"padding": "VALID", "stride_h": stride[0], "stride_w": stride[1], **_PLAIN}
+    options: dict[str, Any] = {
+        "padding": "VALID",
+        "stride_h": stride[0],
+        "stride_w": stride[1],
+        **_PLAIN,
+    }
     tensor = replace(x.type, shape=whole)
     y = r.op("TRANSPOSE_CONV", tensor, integers(whole), weights, x, *biases, **options)
     y = padded(r, y, _amounts(margins))
@@ -95,6 +100,22 @@ def avg_pool2d(r: Raiser, node: Node, x: Value) -> Value:
         starts = np.arange(y.shape[1 + axis]) * stride[axis] - pad[2 * axis]
         inside.append(np.minimum(starts + kernel[axis], x.shape[1 + axis]) - np.maximum(starts, 0))
     return r.map("MUL", y, constant(math.prod(kernel) / np.outer(*inside)[..., None], FLOAT32))
+
+
+def is_integer_product(node: Node) -> bool:
+    """No kernel gives the sums of bytes. In float32 they are exact up to 2**24."""
+    is_product = "weight_zp" in node.attrs or node.op == "matmul"
+    return is_product and all(x.dtype in (INT8, UINT8, INT16) for x in node.inputs[:2])
+
+
+def as_floats(r: Raiser, node: Node) -> list[Value]:
+    """The operands less their zero points. Constant weights stay bytes in the file."""
+    names = ("a_zp", "b_zp") if node.op == "matmul" else ("input_zp", "weight_zp")
+    floats = []
+    for core, name in zip(node.inputs, names, strict=False):
+        x = r.scaled(core, Quantization((1.0,), (node.attrs[name],)), core.dtype)
+        floats.append(r.map("DEQUANTIZE", x, dtype=FLOAT32))
+    return [*floats, *(r.cast(r.plain(bias), FLOAT32) for bias in node.inputs[2:])]
 
 
 def _is_rectified(r: Raiser, x: Value) -> bool:

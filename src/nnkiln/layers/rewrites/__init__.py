@@ -7,15 +7,16 @@ from functools import partial
 from nnkiln.ir.graph import Graph, Node
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import is_float
-from nnkiln.layers.rewrites import fusion, movement
+from nnkiln.layers.rewrites import fusion, movement, shuffles
 from nnkiln.layers.rewrites.circle import decompose
 from nnkiln.layers.rewrites.constants import fold_constants
 from nnkiln.layers.rewrites.editing import Editor, Rules, map_graphs
 from nnkiln.layers.rewrites.inference import infer
-from nnkiln.layers.rewrites.layout import cancel_transposes
+from nnkiln.layers.rewrites.layout import cancel_transposes, sink_transposes
 
 __all__ = ["for_tflite", "optimize"]
 
+_FUSING = ("ADD", "SUB", "MUL", "DIV", "RELU", "RELU6", "RELU_N1_TO_1")
 _EXACT_RULES: Rules = {
     **dict.fromkeys(movement.RESHAPES, (movement.drop_idle_reshape, movement.merge_reshapes)),
     **dict.fromkeys(("RELU", "RELU6", "RELU_N1_TO_1"), (fusion.fuse_activation,)),
@@ -46,7 +47,10 @@ def optimize(module: Module) -> Module:
 def _optimize(graph: Graph, is_called: bool, exact: bool) -> Graph:
     edit = Editor(infer(graph, is_called, partial(fold_constants, exact=exact)))
     edit.simplify({"TRANSPOSE": [movement.merge_transposes]})
+    edit.sweep({"RESHAPE": [shuffles.as_gather]})
     cancel_transposes(edit, exact)
+    sink_transposes(edit, _FUSING, fusion.ACTIVATED)
+    edit.sweep({"GATHER": [shuffles.as_transpose]})
     edit.simplify(_EXACT_RULES if exact else _ALL_RULES)
     return edit.finish()
 

@@ -20,13 +20,13 @@ _PRODUCTS = {
     "FULLY_CONNECTED": (2, 0),
     "TRANSPOSE_CONV": (3, 0),
 }
-_ACTIVATED = (*_PRODUCTS, "ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D")
+ACTIVATED = (*_PRODUCTS, "ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 
 
 def fuse_activation(edit: Editor, node: Node) -> Value | None:
     """A clamp that does not requantise is the fused activation of the op before it. Exact."""
     (x,) = node.inputs
-    before = edit.sole_producer(x, *_ACTIVATED)
+    before = edit.sole_producer(x, *ACTIVATED)
     if not before or before.attrs.get(_ACTIVATION) != "NONE":
         return None
     if x.type.quantization != node.output.type.quantization:

@@ -7,7 +7,7 @@ more than they add.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -48,6 +48,7 @@ _ROLES = {
     **dict.fromkeys((*_ELEMENTWISE.split(), "CONCATENATION"), _Roles(slice(None))),
     **dict.fromkeys(_REDUCTIONS.split(), _Roles(slice(1), axes=(1,))),
     **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD", "TILE"), _Roles(slice(1), per_axis=(1,))),
+    "GATHER": _Roles(slice(1)),  # only one that stands for a shuffle
     "SLICE": _Roles(slice(1), per_axis=(1, 2)),
     "SPLIT": _Roles(slice(1, 2), axes=(0,)),
     "SPLIT_V": _Roles(slice(1), axes=(2,)),
@@ -63,6 +64,26 @@ def cancel_transposes(edit: Editor, exact: bool) -> None:
         if _total_cost(edit, edit.graph) >= _total_cost(edit, before):
             edit.graph = before
             return
+
+
+def sink_transposes(edit: Editor, ops: Collection[str], after: Collection[str]) -> None:
+    """Moves `ops` of one computed operand before a transpose, where they then follow `after`."""
+    while True:
+        consumers, transposes = edit.graph.consumers(), _transposes(edit, edit.graph)
+        sources = {y for node in edit.graph.nodes if node.op in after for y in node.outputs}
+        orders = {}
+        for transpose, order in transposes.items():
+            x, readers = transpose.output, consumers.get(transpose.output, [])
+            if transpose.inputs[0] not in sources or len(readers) != 1 or x in edit.graph.outputs:
+                continue
+            (node,) = readers
+            is_movable = node.op in ops and edit.is_valid(node) and _is_movable(node, exact=True)
+            if is_movable and _entering(node) == [x] and node.output.shape == x.shape:
+                orders[node.output] = order
+        if not orders:
+            return
+        _change_layouts(edit, orders)
+        edit.simplify({"TRANSPOSE": [merge_transposes]})
 
 
 def _plan(edit: Editor, exact: bool) -> dict[Value, list[int]]:
@@ -87,7 +108,8 @@ def _plan(edit: Editor, exact: bool) -> dict[Value, list[int]]:
 
 
 def _is_movable(node: Node, exact: bool) -> bool:
-    if (roles := _ROLES.get(node.op)) is None:
+    roles = _ROLES.get(node.op)
+    if roles is None or (node.op == "GATHER" and "groups" not in node.attrs):
         return False
     if node.op in _ROUNDED_IN_ORDER:
         is_quantized_product = node.op == "REDUCE_PROD" and node.output.type.quantization
@@ -162,7 +184,8 @@ class _Boundaries:
                 source, combined = before.inputs[0], [self._orders[before][a] for a in combined]
                 if x not in self._outputs and members.issuperset(self._consumers[x]):
                     gain += _cost(source.type, self._orders[before])
-            gain -= _cost(source.type, combined)
+            is_there = any(self._orders.get(each) == combined for each in self._consumers[x])
+            gain -= 0 if is_there and not before else _cost(source.type, combined)
         for y, node in results.items():
             back = _result_order(node, order)
             moved = transposed_type(y.type, inverse(back))
@@ -209,7 +232,7 @@ def _change_layouts(edit: Editor, orders: dict[Value, list[int]]) -> None:
             data = np.asarray(operands[position].data)
             renamed = np.take(order, data) if position in roles.axes else data[inverse(order)]
             operands[position] = constant(renamed, data.dtype)
-        if node.op == "CONCATENATION":
+        if node.op in ("CONCATENATION", "GATHER"):
             attrs["axis"] = order[attrs.get("axis", 0)]
         back = _result_order(node, order)
         tensors = [transposed_type(y.type, inverse(back)) for y in node.outputs]
@@ -220,7 +243,14 @@ def _change_layouts(edit: Editor, orders: dict[Value, list[int]]) -> None:
             )
         return [transposed(edit, result, back) for result in results]
 
-    edit.sweep(dict.fromkeys(_ROLES, (move,)))
+    def share(_: Editor, node: Node) -> Value | None:
+        """Of equal transposes of one tensor, the first serves all."""
+        if (order := permutation(node)) is None:
+            return None
+        first = moved.setdefault((node.inputs[0], tuple(inverse(order))), node.output)
+        return None if first is node.output else first
+
+    edit.sweep({**dict.fromkeys(_ROLES, (move,)), "TRANSPOSE": (share,)})
 
 
 def _moved_operand(edit: Editor, x: Value, order: Sequence[int]) -> Value:
