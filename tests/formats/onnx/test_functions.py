@@ -95,6 +95,9 @@ def test_a_function_s_call_is_checked(untranslated):
     built = parsed("g (float[4,3] x) => (float[4,3] y) { y = LayerNormalization(x) }")
     with pytest.raises(nnkiln.GraphError, match="input size 1"):
         ours(built, {"x": X})
+    scalar = parsed("g (uint32 x) => (uint8[] y) { y = Unpack <bits = 4, axis = 0> (x, x) }", 29)
+    with pytest.raises(nnkiln.GraphError, match="axis is out of range"):
+        ours(scalar, {"x": np.uint32(1)})
 
 
 @pytest.mark.parametrize(

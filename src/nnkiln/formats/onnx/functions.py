@@ -6,7 +6,7 @@ The definitions come from the `onnx` package, which is imported only for such an
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 from nnkiln.errors import FormatError, GraphError, UnsupportedError
 from nnkiln.formats.onnx.reader import PREFIX, attribute_array, read_function
@@ -14,8 +14,7 @@ from nnkiln.formats.onnx.translation import Translation
 from nnkiln.ir.graph import ABSENT, Graph, Node
 from nnkiln.layers.scope import STRUCTURAL_OPS, Scope, identity, structural
 
-if TYPE_CHECKING:
-    from onnx.defs import OpSchema
+OpSchema: TypeAlias = Any  # The stubs of `onnx` lack what a schema says of functions.
 
 
 def enter_functions(graph: Graph) -> None:
@@ -49,13 +48,14 @@ def _body(t: Translation) -> Graph:
 
     name = t.node.op.removeprefix(PREFIX)
     try:
-        schema = onnx.defs.get_schema(name, max(t.opset, 0))
+        schema: OpSchema = onnx.defs.get_schema(name, max(t.opset, 0))
     except onnx.defs.SchemaError:
         raise GraphError(f"opset {t.opset} has no such operator") from None
     if not (versions := _versions(schema)):
         raise UnsupportedError(f"of opset {t.opset}")
     # An operator can be older than its definition as a function.
     version = max((each for each in versions if each <= t.opset), default=min(versions))
+    rejections = onnx.checker.ValidationError, onnx.shape_inference.InferenceError
     try:
         call = _checked_call(t, schema)
         types = [_type_of(t, position) for position in range(len(t.node.inputs))]
@@ -63,7 +63,7 @@ def _body(t: Translation) -> Graph:
             data = schema.get_context_dependent_function_with_opset_version(version, call, types)
         else:
             data = schema.get_function_with_opset_version(version)
-    except (onnx.checker.ValidationError, RuntimeError, ValueError, TypeError) as error:
+    except (*rejections, RuntimeError, ValueError, TypeError) as error:
         raise GraphError(str(error).partition("\n")[0]) from None
     if not data:
         raise UnsupportedError("with these operands and attributes")
@@ -84,7 +84,7 @@ def _checked_call(t: Translation, schema: OpSchema) -> bytes:
     outputs = [f"y{i}" if y.name else "" for i, y in enumerate(node.outputs)]
     call = onnx.helper.make_node(schema.name, inputs, outputs)
     for name in node.attrs.keys() & schema.attributes.keys():
-        kind = int(schema.attributes[name].type)
+        kind: Any = int(schema.attributes[name].type)
         value: Any = node.attrs[name]
         if kind == onnx.AttributeProto.TENSOR:
             value = onnx.numpy_helper.from_array(attribute_array(value))
@@ -92,7 +92,7 @@ def _checked_call(t: Translation, schema: OpSchema) -> bytes:
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": t.opset}
     onnx.checker.check_node(call, context)
-    return call.SerializeToString()
+    return bytes(call.SerializeToString())
 
 
 def _type_of(t: Translation, position: int) -> bytes:
@@ -102,7 +102,7 @@ def _type_of(t: Translation, position: int) -> bytes:
         return b""
     x = t.scope.tensor(t.node.inputs[position])
     code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-    return onnx.helper.make_tensor_type_proto(code, x.shape).SerializeToString()
+    return bytes(onnx.helper.make_tensor_type_proto(code, x.shape).SerializeToString())
 
 
 def _versions(schema: OpSchema) -> list[int]:
