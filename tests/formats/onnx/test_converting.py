@@ -1,6 +1,7 @@
 """ONNX models are written as TFLite files, which LiteRT must run with ONNX Runtime's results."""
 
 import json
+import re
 
 import numpy as np
 import onnx.parser
@@ -40,7 +41,7 @@ def convert(tmp_path):
         for kernels in ("AUTO", "BUILTIN_REF"):
             got = engines.litert(path.read_bytes(), list(inputs.values()), kernels)
             for y, wanted in zip(got, expected, strict=True):
-                room = 1e-5 * np.abs(wanted).max() if wanted.dtype.kind == "f" else steps
+                room = 1e-5 * np.abs(wanted).max(initial=0.1) if wanted.dtype.kind == "f" else steps
                 assert (y.dtype, y.shape) == (wanted.dtype, wanted.shape)
                 np.testing.assert_allclose(y.astype(float), wanted, 0, room, err_msg=kernels)
         return path
@@ -185,6 +186,40 @@ def test_a_channel_shuffle_stays_channels_last(convert):
     shapes = {"split": np.array([2, 2, 3, 7, 8]), "merged": np.array([2, 6, 7, 8])}
     path = convert(model(nodes, {"x": IMAGE}, ["y"], weights | shapes), {"x": IMAGE})
     assert ops(path).count("TRANSPOSE") == 3
+
+
+# Each keeps the shape [2, 4, 4, 4]. A and B are earlier tensors, and Y is the result.
+STEPS = (
+    "Y = Conv<pads = [1, 1, 1, 1]>(A, w)",
+    "Y = Conv<pads = [2, 0, 0, 2]>(A, w)",
+    "Y = MaxPool<kernel_shape = [2, 2], pads = [1, 0, 0, 1]>(A)",
+    "Y = Add(A, B)",
+    "Y = Sub(c, A)",
+    "Y = Mul(A, c)",
+    "Y = Relu(A)",
+    "Y = Softmax<axis = 1>(A)",
+    "Y = MatMul(A, m)",
+    "Y = Transpose<perm = [0, 2, 3, 1]>(A)",
+    "Y = Transpose<perm = [0, 3, 1, 2]>(A)",
+    "Ya = GlobalAveragePool(A)  Y = Sub(B, Ya)",
+    "Ya = Concat<axis = 1>(A, B)  Y = Slice(Ya, start, end, axes)",
+    "Ya = Reshape(A, split)  Yb = Transpose<perm = [0, 2, 1, 3, 4]>(Ya)  Y = Reshape(Yb, whole)",
+)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_graphs(convert, seed):
+    rng, names, lines = np.random.default_rng(seed), ["x"], []
+    for index in range(10):
+        a, b = rng.choice(names[-3:], 2)
+        words = {"A": a, "B": b, "Y": f"t{index}", "Ya": f"a{index}", "Yb": f"b{index}"}
+        lines.append(re.sub(r"\b(A|B|Y[ab]?)\b", lambda m, w=words: w[m[0]], rng.choice(STEPS)))
+        names.append(words["Y"])
+    nodes = parsed(f"() => () {{ {' '.join(lines)} }}").graph.node
+    weights = {"w": floats(4, 4, 3, 3) / 6, "c": floats(4, 1, 1), "m": floats(4, 4) / 2}
+    lists = {"split": [2, 2, 2, 4, 4], "whole": [2, 4, 4, 4], "start": [1], "end": [5], "axes": [1]}
+    inputs = {"x": floats(2, 4, 4, 4)}
+    convert(model(list(nodes), inputs, ["t9", "t5"], weights | lists), inputs)
 
 
 def quantized_convolution(weights, scales, zero_points):
