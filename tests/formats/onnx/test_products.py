@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import nnkiln
-from support.onnx_models import Stored, agrees, in_evaluator, matches, one_node, ours
+from support.onnx_models import Stored, agrees, in_evaluator, matches, model, one_node, ours
 
 
 def normal(*shape, dtype=np.float32):
@@ -92,3 +93,17 @@ def test_broken_rules_are_named(op, shapes, attrs, cause):
     built.graph.output[0].type.tensor_type.elem_type = 1
     with pytest.raises(nnkiln.Error, match=cause):
         ours(built, inputs)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3), (1, 2, 0, 3)])
+@pytest.mark.parametrize(
+    ("op", "right"),
+    [("MatMul", (2, 3, 5, 9)), ("MatMul", (5, 17)), ("Add", (5,))],
+)
+def test_results_that_are_written_transposed(order, op, right):
+    nodes = [
+        helper.make_node(op, ["a", "b"], ["c"]),
+        helper.make_node("Transpose", ["c"], ["y"], perm=order),
+    ]
+    inputs = {"a": normal(2, 3, 4, 5)}
+    matches(model(nodes, inputs, ["y"], {"b": normal(*right)}), inputs)

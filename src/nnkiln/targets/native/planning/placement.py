@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value
-from nnkiln.ir.types import DType, Shape
+from nnkiln.ir.types import DType, Shape, is_float
 from nnkiln.passes.fusion import anchor_of
 from nnkiln.targets.native.problems import Demand, demand
 from nnkiln.targets.native.processors import Processor
@@ -40,6 +40,11 @@ def places_within(node: Node, result: View) -> Iterator[tuple[Value, View | None
     """Where in its result a node puts its operands."""
     if node.inputs and passes_through(node, node.inputs[0]):
         yield node.inputs[0], result.reshaped(node.inputs[0].shape)
+    elif node.op == "transpose" and is_float(result.dtype):
+        # Only whole rows may move, so that the producer still stores vectors.
+        perms, axes = node.attrs["perms"], range(len(result.shape))
+        if perms[-1:] == (len(perms) - 1,):
+            yield node.inputs[0], result.transposed(tuple(map(perms.index, axes)))
     elif node.op == "pad":
         start = [before for before, _ in node.attrs["padding"]]
         yield node.inputs[0], result.sliced(start, node.inputs[0].shape)
