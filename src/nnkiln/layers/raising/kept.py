@@ -38,14 +38,16 @@ _WITH_ANY_SCALES = (
     "QUANTIZE",
     "DEQUANTIZE",
 )
+# A file does without these options, which decide only how results are rounded.
+_DROPPED = ("rounding", "precise_near_zero")
 
 
 def is_writable(layer: Node, stored_options: StoredOptions) -> bool:
-    """If it is not, its core ops are raised instead. A file drops the option `rounding`."""
+    """If it is not, its core ops are raised instead."""
     stored, tensors = stored_options(layer.op), [x.type for x in (*layer.inputs, *layer.outputs)]
     if layer.op in _DIFFERING_BETWEEN_KERNELS:
         return False
-    if stored is None or any(x and k not in (*stored, "rounding") for k, x in layer.attrs.items()):
+    if stored is None or any(x and k not in (*stored, *_DROPPED) for k, x in layer.attrs.items()):
         return False
     if any(not x.type.size for x in (*layer.inputs, *layer.outputs) if x is not ABSENT):
         return False
@@ -76,7 +78,7 @@ def core_operands(node: Node) -> list[tuple[Value, Quantization | None]]:
 
 def raise_kept(r: Raiser, node: Node) -> Sequence[Value]:
     layer, cores = node.attrs["layer"], core_operands(node)
-    attrs = {name: x for name, x in layer.attrs.items() if name != "rounding"}
+    attrs = {name: x for name, x in layer.attrs.items() if name not in _DROPPED}
     is_unsigned = layer.op in _PRODUCTS and _needs_unsigned(*cores[1])
 
     def held(dtype: DType, quantization: Quantization | None) -> DType:
