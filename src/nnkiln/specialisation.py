@@ -150,24 +150,30 @@ def _run_stages(model: Graph, step: Step, inputs: Sequence[Any]) -> Any:
     dtypes = [x.dtype if type(x) is np.ndarray else None for x in inputs]
     if dtypes != [x.dtype for x in model.inputs] or any(dtype is None for dtype in dtypes):
         return NotImplemented
-    arrays = [_as(array, core_dtype(array.dtype)) for array in inputs]
+    arrays = [held_as(array, core_dtype(array.dtype)) for array in inputs]
     while True:
         results = step.program.call(*arrays)
         if results is NotImplemented:
             return results
-        arrays = list(results) if isinstance(results, tuple) else [results]
-        for position, axis in reversed([*step.stage.sized.items()]):
-            kept = (*[slice(None)] * axis, slice(arrays.pop().item()))
-            arrays[position] = arrays[position][kept].copy()
+        arrays = trimmed(step.stage, results)
         if not step.following:
             outputs = tuple(
-                _as(array, y.dtype) for array, y in zip(arrays, model.outputs, strict=True)
+                held_as(array, y.dtype) for array, y in zip(arrays, model.outputs, strict=True)
             )
             return outputs[0] if len(outputs) == 1 else outputs
         step = step.following.for_arrays(arrays)
 
 
-def _as(array: Array, dtype: np.dtype[Any]) -> Array:
+def trimmed(stage: Stage, results: Array | tuple[Array, ...]) -> list[Array]:
+    """The results of a stage's program, cut to the sizes that come after them."""
+    arrays = list(results) if isinstance(results, tuple) else [results]
+    for position, axis in reversed([*stage.sized.items()]):
+        kept = (*[slice(None)] * axis, slice(arrays.pop().item()))
+        arrays[position] = arrays[position][kept].copy()
+    return arrays
+
+
+def held_as(array: Array, dtype: np.dtype[Any]) -> Array:
     """Complex numbers are held as their bits, and narrow integers by their value."""
     return (
         array.view(dtype)

@@ -63,4 +63,5 @@ def test_a_faulty_program_leaves_no_trace(cli, tile_file, tmp_path):
 
 
 def test_other_targets_have_no_trace(cli):
-    assert "only to the target 'ascend'" in cli("bench", MODEL, "--trace", "t.json").refusal()
+    refusal = cli("bench", MODEL, "--target", "reference", "--trace", "t.json").refusal()
+    assert "only to the targets 'native' and 'ascend'" in refusal

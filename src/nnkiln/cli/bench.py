@@ -47,7 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long to time each engine on each model (default: 1)",
     )
     parser.add_argument(
-        "--trace", type=Path, metavar="FILE", help="for Ascend: write the timeline, for Perfetto"
+        "--profile", action="store_true", help="time each kernel, against the processor's peak"
+    )
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE", help="write one inference's timeline, for Perfetto"
     )
     options.add_json_option(parser)
     options.add_compile_options(parser, threads=1)
@@ -64,6 +67,8 @@ def execute(args: argparse.Namespace) -> int:
     """A model that cannot be run is reported, and does not stop the others."""
     if args.compare and args.signature is not None:
         raise OptionError("--compare times the main subgraph, so it does not go with --signature")
+    if args.compare and (args.profile or args.trace):
+        raise OptionError("--compare does not go with --profile or --trace")
     if args.trace and len(args.models) > 1:
         raise OptionError("--trace takes one model")
     reports: list[Report] = []
@@ -95,8 +100,18 @@ def _report(path: Path, args: argparse.Namespace) -> Report:
         from nnkiln.cli.bench_ascend import estimated
 
         return {"model": str(path)} | estimated(model, shapes, inputs, args)
-    if args.trace:
-        raise OptionError("--trace applies only to the target 'ascend'")
+    settings = {
+        "model": str(path),
+        "target": options.target_for(model, args),
+        "threads": args.threads,
+    }
+    if args.profile or args.trace:
+        if settings["target"] != "native":
+            option = "--profile" if args.profile else "--trace"
+            raise OptionError(f"{option} applies only to the targets 'native' and 'ascend'")
+        from nnkiln.cli.bench_profile import profile
+
+        return settings | {"profile": profile(model, inputs, args)}
 
     def prepare() -> Call:
         loaded = options.load_model(path, args)
@@ -127,11 +142,6 @@ def _report(path: Path, args: argparse.Namespace) -> Report:
         }
         for name, latency in latencies.items()
     }
-    settings = {
-        "model": str(path),
-        "target": options.target_for(model, args),
-        "threads": args.threads,
-    }
     return settings | {"engines": engines, "not_measured": absent}
 
 
@@ -151,6 +161,11 @@ def _print_report(report: Report) -> None:
         return
     threads = counted(report["threads"], "thread")
     say(f"{report['model']}: {report['target']} target, at most {threads}")
+    if "profile" in report:
+        from nnkiln.cli.bench_profile import print_profile
+
+        print_profile(report["profile"])
+        return
     headings = ["engine", "median", "middle half", "calls", "compile", "time vs nnkiln"]
     ours = report["engines"][_OURS]["median_seconds"]
     rows = [_engine_row(name, engine, ours) for name, engine in report["engines"].items()]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from nnkiln.targets.native import processors
 from nnkiln.targets.native.code.compiler import Compiler
 from nnkiln.targets.native.legalization import legalize
 from nnkiln.targets.native.linking import Image, link
-from nnkiln.targets.native.planning import Observer, plan_actions, variables_of
+from nnkiln.targets.native.planning import Action, Observer, plan_actions, variables_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
 from nnkiln.targets.program import Program
@@ -26,14 +28,22 @@ from nnkiln.targets.program import Program
 # A model that touches less memory than this is over before another thread could use the GIL.
 _BYTES_WORTH_RELEASING_THE_GIL = 16 << 10
 
+# Adds calls of its own to a plan, and shows their kernels to the observer.
+Instrument: TypeAlias = Callable[[Sequence[Action], Observer], list[Action]]
+
 
 def compile_graph(
-    graph: Graph, cpu: str | None = None, state: State | None = None, strict: bool = False
+    graph: Graph,
+    cpu: str | None = None,
+    state: State | None = None,
+    strict: bool = False,
+    *,
+    instrument: Instrument | None = None,
 ) -> Program:
     """The program keeps its variables in the arrays of `state`, and adds those that it lacks."""
     processor = replace(processors.runnable(cpu), strict=strict)
     with Compiler(processor.machine) as compiler:
-        image = build_image(graph, processor, compiler.add)
+        image = build_image(graph, processor, compiler.add, instrument)
         code = compiler.finish(image.functions[-1])
     variables = variable_arrays(graph, image, {} if state is None else state)
     inputs, outputs = ([x.type for x in values] for values in (graph.inputs, graph.outputs))
@@ -54,9 +64,15 @@ def compile_graph(
     return Program(call, image.arena_bytes)
 
 
-def build_image(graph: Graph, cpu: Processor, on_kernel: Observer = lambda _: None) -> Image:
+def build_image(
+    graph: Graph,
+    cpu: Processor,
+    on_kernel: Observer = lambda _: None,
+    instrument: Instrument | None = None,
+) -> Image:
     graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
     actions = plan_actions(fuse(graph), cpu, on_kernel)
+    actions = instrument(actions, on_kernel) if instrument else actions
     flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
     return link(actions, tuple(variables_of(graph)), flush)
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
+from nnkiln.formats.trace_events import event_chunks
 from nnkiln.targets.ascend.chips import PIPES
 from nnkiln.targets.ascend.program import Core
 from nnkiln.targets.ascend.simulator.estimate import layer_of, spans
@@ -18,10 +18,7 @@ _NOMINAL_MEGAHERTZ = 1000
 
 def trace_chunks(timeline: Timeline) -> Iterator[bytes]:
     """A core is a process, with a thread for its tasks and one for each pipe."""
-    yield b'{"displayTimeUnit": "ns", "traceEvents": ['
-    for number, event in enumerate(_events(timeline)):
-        yield f"{',' if number else ''}\n{json.dumps(event)}".encode()
-    yield b"\n]}\n"
+    return event_chunks(_events(timeline))
 
 
 def _events(timeline: Timeline) -> Iterator[dict[str, Any]]:
