@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from nnkiln import files, formats, layers, pipeline
+from nnkiln.cores import usable_cores
 from nnkiln.errors import (
     Error,
     ExecutionError,
@@ -279,10 +280,10 @@ def compile(
     A call with other sizes on the free axes compiles again. An ONNX file suggests no size for
     them, so without `shapes` the first call compiles.
 
-    `rounding` names the engine whose
-    integers are reproduced. `cpu` defaults to NNKILN_CPU, and then to this processor. `threads` is
-    an upper bound; every target uses one thread. With `strict`, native code keeps subnormal
-    numbers, and lets an infinity or a NaN reach only the results that depend on it.
+    `rounding` names the engine whose integers are reproduced. `cpu` defaults to NNKILN_CPU, and
+    then to this processor. `threads` is an upper bound for native code, and changes no result.
+    With `strict`, native code keeps subnormal numbers, and lets an infinity or a NaN reach only
+    the results that depend on it.
     Bytecode runs within `limits`, and `imports` has the functions that it calls, by name.
     `chip` is the one that the target "ascend" simulates.
     """
@@ -303,6 +304,7 @@ def compile(
         target=target,
         cpu=cpu,
         strict=bool(strict),
+        threads=usable_cores(threads),
         machine=machine,
     )
     with _naming(model.name):
@@ -448,8 +450,7 @@ def _settings(model: Model, rounding: str, shapes: Shapes | None) -> pipeline.Se
         ):
             sizes = "sizes" if info.unknown_rank else f"{rank} positive integers"
             raise OptionError(
-                f"the shape of {name!r} must be {sizes}, "
-                f"such as {chosen[name]}, not {shape!r}"
+                f"the shape of {name!r} must be {sizes}, such as {chosen[name]}, not {shape!r}"
             )
         chosen[name] = tuple(map(int, shape))
     return pipeline.Settings(tuple(chosen.values()), rounding)

@@ -23,6 +23,7 @@ class Settings:
     target: str = "native"
     cpu: str | None = None
     strict: bool = False
+    threads: int = 1
     machine: Options = field(default_factory=Options)
 
 
@@ -45,7 +46,8 @@ def advance(graph: Graph, last_stage: str, settings: Settings) -> Graph:
 def _native(core: Graph, settings: Settings, state: State) -> Program:
     from nnkiln.targets import native  # LLVM is slow to load.
 
-    return native.compile_graph(passes.optimize(core), settings.cpu, state, settings.strict)
+    graph = passes.optimize(core)
+    return native.compile_graph(graph, settings.cpu, state, settings.strict, settings.threads)
 
 
 def _reference(core: Graph, _: Settings, state: State) -> Program:

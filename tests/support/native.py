@@ -15,6 +15,7 @@ from nnkiln.targets.native.code.machine import host_features, object_code
 from nnkiln.targets.native.linking import ENTRY
 from nnkiln.targets.native.processors import PROCESSORS, runnable
 from nnkiln.targets.native.runtime.loader import load
+from nnkiln.targets.native.runtime.pool import pool_for
 
 POISON = 0xFF  # a NaN in every float type
 GUARD = 0xA5
@@ -58,7 +59,8 @@ def run_guarded(graph, cpu, arrays):
     weights, *inputs = map(Guarded.holding, constant)
     arena, outputs = Guarded(image.arena_bytes), [Guarded(y.type.nbytes) for y in graph.outputs]
     state = [Guarded.holding(array) for array in variable_arrays(graph, image, {})]
-    io = np.array([memory.address for memory in (*inputs, *outputs, *state)], np.uintp)
+    pool = [pool_for(image.threads)] if image.threads > 1 else []
+    io = np.array([memory.address for memory in (*inputs, *outputs, *state)] + pool, np.uintp)
     run = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(code.address)
     status = run(weights.address, arena.address, io.ctypes.data)
     for memory in (weights, arena, *inputs, *outputs, *state):

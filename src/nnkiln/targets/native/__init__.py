@@ -23,6 +23,7 @@ from nnkiln.targets.native.linking import Image, link
 from nnkiln.targets.native.planning import Action, Observer, plan_actions, variables_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
+from nnkiln.targets.native.runtime.pool_layout import MOST_THREADS
 from nnkiln.targets.program import Program
 
 # A model that touches less memory than this is over before another thread could use the GIL.
@@ -37,11 +38,12 @@ def compile_graph(
     cpu: str | None = None,
     state: State | None = None,
     strict: bool = False,
+    threads: int = 1,
     *,
     instrument: Instrument | None = None,
 ) -> Program:
     """The program keeps its variables in the arrays of `state`, and adds those that it lacks."""
-    processor = replace(processors.runnable(cpu), strict=strict)
+    processor = replace(processors.runnable(cpu), strict=strict, threads=min(threads, MOST_THREADS))
     with Compiler(processor.machine) as compiler:
         image = build_image(graph, processor, compiler.add, instrument)
         code = compiler.finish(image.functions[-1])
@@ -60,6 +62,7 @@ def compile_graph(
         (inputs, outputs),
         variables,
         is_long,
+        image.threads,
     )
     return Program(call, image.arena_bytes)
 
@@ -74,7 +77,7 @@ def build_image(
     actions = plan_actions(fuse(graph), cpu, on_kernel)
     actions = instrument(actions, on_kernel) if instrument else actions
     flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
-    return link(actions, tuple(variables_of(graph)), flush)
+    return link(actions, tuple(variables_of(graph)), flush, len(graph.inputs) + len(graph.outputs))
 
 
 def variable_arrays(graph: Graph, image: Image, state: State) -> list[Array]:

@@ -16,9 +16,12 @@ from nnkiln.targets.native.emitters.kernel import ALIGNMENT
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop
 from nnkiln.targets.native.processors import FloatMode
 from nnkiln.targets.native.runtime.memory import aligned_bytes
+from nnkiln.targets.native.runtime.pool_layout import JOB_WORDS, MOST_ARGUMENTS, Job, Pool
+from nnkiln.targets.native.schedules import sharing
 from nnkiln.targets.native.views import Buffer, Space, View
 
 ENTRY = "run"
+_WORD = POINTER.itemsize
 # Smaller constants are copied, and so lie beside those that are used next.
 _LEAST_SHARED_BYTES = 4 << 10
 
@@ -35,7 +38,8 @@ class _Group(NamedTuple):
 class Image:
     """The last function is `status run(weights, arena, io)`.
 
-    `io` holds pointers to the inputs, the outputs and the `variables`.
+    `io` holds pointers to the inputs, the outputs, the `variables` and, if there is work for more
+    `threads` than one, the pool.
     A status of n > 0 stands for failures[n - 1]. The `borrowed` weights lie in the memory of
     earlier programs, and the code finds them by their distance from `weights`.
     """
@@ -46,6 +50,7 @@ class Image:
     arena_bytes: int
     variables: tuple[str, ...]
     failures: tuple[str, ...]
+    threads: int = 1
 
     @property
     def text(self) -> str:
@@ -53,15 +58,29 @@ class Image:
 
 
 def link(
-    actions: Sequence[Action], variables: tuple[str, ...], flush_subnormals: FloatMode | None
+    actions: Sequence[Action],
+    variables: tuple[str, ...],
+    flush_subnormals: FloatMode | None,
+    tensors: int = 0,
 ) -> Image:
+    """`tensors` counts the inputs and outputs."""
     offsets, arena_bytes = _plan_arena(actions)
     weights, borrowed = _pack_weights(actions, offsets)
     driver = _Driver(offsets, flush_subnormals)
+    if (threads := _threads_worth_using(actions)) > 1:
+        driver.enter_pool(tensors + len(variables), arena_bytes)
+        arena_bytes += JOB_WORDS * _WORD
     driver.perform(actions)
     driver.leave(0)
     functions = (*driver.kernels.values(), print_function(driver.f, ENTRY))
-    return Image(functions, weights, borrowed, arena_bytes, variables, tuple(driver.failures))
+    failures = tuple(driver.failures)
+    return Image(functions, weights, borrowed, arena_bytes, variables, failures, threads)
+
+
+def _threads_worth_using(actions: Sequence[Action]) -> int:
+    calls = [action for action, _ in _in_order(actions) if isinstance(action, Call)]
+    work = sum(call.shared_cycles for call in calls)
+    return max(call.shares for call in calls) if work > sharing.LEAST_MODEL_CYCLES else 1
 
 
 class _Driver:
@@ -73,9 +92,15 @@ class _Driver:
         self.failures: list[str] = []
         self._offsets, self._mode = offsets, flush_subnormals
         self._weights, self._arena, self._io = (self.f.parameter(POINTER) for _ in range(3))
+        self._pool_and_job: tuple[Reg, Reg] | None = None
         if self._mode:
-            self._callers_mode = _get_float_mode(self._mode, self.f)
-            _set_float_mode(self._mode, self._callers_mode | self._mode.flush)
+            self._callers_mode = self._mode.get(self.f)
+            self._mode.set(self._callers_mode | self._mode.flush)
+
+    def enter_pool(self, position_in_io: int, job_offset: int) -> None:
+        pool = self.f.load(self._io, position_in_io * _WORD, POINTER)
+        self._pool_and_job = pool, self.f.address(self._arena, job_offset)
+        self._ask_pool(Pool.ENTER)
 
     def perform(self, actions: Sequence[Action]) -> None:
         f = self.f
@@ -94,8 +119,10 @@ class _Driver:
                     self.perform(action.body)
 
     def leave(self, status: Reg | int) -> None:
+        if self._pool_and_job:
+            self._ask_pool(Pool.LEAVE)
         if self._mode:
-            _set_float_mode(self._mode, self._callers_mode)
+            self._mode.set(self._callers_mode)
         self.f.return_(status)
 
     def _call(self, call: Call) -> None:
@@ -104,26 +131,40 @@ class _Driver:
         arguments = [
             self._pointer(a) if isinstance(a, View) else f.compute(a) for a in call.arguments
         ]
-        status = f.call(name, INT32, f.address(self._weights, self._offsets[call]), *arguments)
+        constants = f.address(self._weights, self._offsets[call])
+        if call.shares == 1:
+            self._check(call, f.call(name, INT32, constants, *arguments))
+        elif self._pool_and_job and len(arguments) <= MOST_ARGUMENTS:
+            words = {
+                Job.KERNEL: f.address_of(name),
+                Job.SHARES: f.compute(call.shares),
+                Job.CONSTANTS: constants,
+                **dict(enumerate(arguments, Job.ARGUMENTS)),
+            }
+            for field, word in words.items():
+                f.store(self._pool_and_job[1], field * _WORD, word)
+            self._check(call, self._ask_pool(Pool.SHARE))
+        else:
+            with f.loop(call.shares) as share:
+                self._check(call, f.call(name, INT32, constants, f.compute(share), *arguments))
+        self.failures += call.failures
+
+    def _check(self, call: Call, status: Reg) -> None:
         if call.failures:
-            with f.when(status > 0):
+            with self.f.when(status > 0):
                 self.leave(status + len(self.failures))
-            self.failures += call.failures
+
+    def _ask_pool(self, function: Pool) -> Reg:
+        assert self._pool_and_job
+        pool, job = self._pool_and_job
+        return self.f.call(self.f.load(pool, function * _WORD, POINTER), INT32, pool, job)
 
     def _pointer(self, view: View) -> Reg:
         f, buffer, offset = self.f, view.buffer, view.offset * view.encoding.dtype.itemsize
         if buffer.space is Space.CALLER:
-            return f.address(f.load(self._io, buffer.position * POINTER.itemsize, POINTER), offset)
+            return f.address(f.load(self._io, buffer.position * _WORD, POINTER), offset)
         base = self._arena if buffer.space is Space.ARENA else self._weights
         return f.address(base, self._offsets[buffer] + offset)
-
-
-def _get_float_mode(mode: FloatMode, f: Function) -> Reg:
-    return f.effect("get_float_mode", (), mode.dtype, 1, (mode.read, mode.through_memory))
-
-
-def _set_float_mode(mode: FloatMode, bits: Reg) -> None:
-    bits.function.append("set_float_mode", (bits,), (mode.write, mode.through_memory))
 
 
 def _in_order(actions: Sequence[Action]) -> Iterator[tuple[Action, list[Buffer]]]:

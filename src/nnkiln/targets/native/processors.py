@@ -5,10 +5,14 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from nnkiln.errors import OptionError, UnsupportedError
 from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from nnkiln.targets.native.code.machine import Machine, host_features, host_machine
+
+if TYPE_CHECKING:
+    from nnkiln.targets.native.code.builder import Function, Reg
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,12 @@ class FloatMode:
     through_memory: bool
     flush: int
 
+    def get(self, f: Function) -> Reg:
+        return f.effect("get_float_mode", (), self.dtype, 1, (self.read, self.through_memory))
+
+    def set(self, bits: Reg) -> None:
+        bits.function.append("set_float_mode", (bits,), (self.write, self.through_memory))
+
 
 @dataclass(frozen=True, slots=True)
 class Processor:
@@ -60,6 +70,8 @@ class Processor:
     has_fma: bool = True
     has_rounding: bool = True  # floor and rint
     strict: bool = False  # whether floats keep subnormals, and NaN stays where it belongs
+    threads: int = 1  # the most that a kernel is shared between
+    pause: tuple[str | int, ...] = ("x86.sse2.pause",)  # for a thread that waits, with its operands
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
 
@@ -153,6 +165,7 @@ _NEON = Processor(
     dots=(_FMA, _SMLAL),
     narrows=(),  # LLVM finds sqxtn by itself, and that keeps the lanes in order
     float_mode=FloatMode("aarch64.get.fpcr", "aarch64.set.fpcr", INT64, False, flush=1 << 24),
+    pause=("aarch64.hint", 1),
 )
 
 

@@ -111,10 +111,12 @@ def tile_counts(direct: Contraction, algorithm: Algorithm) -> Shape:
     return images, -(-height // algorithm.size), -(-width // algorithm.size)
 
 
-def products(direct: Contraction, algorithm: Algorithm, tiles: int) -> tuple[Contraction, View]:
-    """The products for a block of tiles, and where they go."""
+def products(
+    direct: Contraction, algorithm: Algorithm, tiles: int, shares: int = 1
+) -> tuple[Contraction, View]:
+    """The products for a block of tiles, and where they go. Each share has its own memory."""
     dot, planes, depth = direct.dot, algorithm.planes, direct.x.shape[3]
-    data = _scratch(dot.data, (planes, tiles, depth))
+    data = _scratch(dot.data, (planes, tiles, depth), shares)
     problem = Contraction(
         dot=dot,
         x=data,
@@ -127,13 +129,13 @@ def products(direct: Contraction, algorithm: Algorithm, tiles: int) -> tuple[Con
         batched=True,
         transform=algorithm.transformed,
     )
-    return problem, _scratch(dot.sums, (planes, tiles, direct.channels))
+    return problem, _scratch(dot.sums, (planes, tiles, direct.channels), shares)
 
 
-def _scratch(dtype: DType, shape: Shape) -> View:
+def _scratch(dtype: DType, shape: Shape, shares: int) -> View:
     """Planes are an odd number of cache lines apart, so that they do not evict each other."""
     planes, tiles, channels = shape
     line = _CACHE_LINE // dtype.itemsize
     pitch = (-(-tiles * channels // line) | 1) * line
-    buffer = Buffer(Space.ARENA, Encoding(dtype), (planes, pitch))
+    buffer = Buffer(Space.ARENA, Encoding(dtype), (shares * planes, pitch))
     return View(buffer, dtype, shape, (pitch, channels, 1))

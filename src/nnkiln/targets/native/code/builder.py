@@ -255,6 +255,20 @@ class Function:
     def store(self, base: Reg, offset: Index | int, value: Reg) -> None:
         self.append("store", (self.address(base, offset), value))
 
+    def load_shared(self, address: Reg, dtype: DType) -> Reg:
+        """All that another thread did before it stored this word is visible afterwards."""
+        return self.effect("load_shared", (address,), dtype, 1)
+
+    def store_shared(self, address: Reg, value: Reg) -> None:
+        self.append("store_shared", (address, value))
+
+    def swap_if(self, address: Reg, old: Reg, new: Reg) -> Reg:
+        """Whether a shared word held `old`, in which case it now holds `new`."""
+        return self.effect("swap_if", (address, old, new), BOOL, 1)
+
+    def address_of(self, function: str) -> Reg:
+        return self.pure("address_of", POINTER, 1, (), function)
+
     def call(self, callee: str | Reg, dtype: DType, *arguments: Reg) -> Reg:
         """Call a function of the same module by name, or any function through a pointer."""
         if isinstance(callee, str):
@@ -296,9 +310,9 @@ class Function:
         self, op: str, dtype: DType, lanes: int, operands: tuple[Reg, ...], detail: Hashable = None
     ) -> Reg:
         key = (op, dtype, operands, detail)
-        if key not in self._known:
-            self._known[key] = self.effect(op, operands, dtype, lanes, detail)
-        return self._known[key]
+        if (result := self._known.get(key)) is None:
+            result = self._known[key] = self.effect(op, operands, dtype, lanes, detail)
+        return result
 
     def once(self, key: Hashable, make: Callable[[], Reg]) -> Reg:
         """Reuse what `make` gave for this key, for as long as it is in scope."""

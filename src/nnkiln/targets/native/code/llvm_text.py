@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -86,18 +86,24 @@ def _name(reg: Reg) -> str:
         return f"%v{reg.number}"
     if reg.dtype.kind == "O":
         return "null"
-    if reg.dtype.kind == "f":  # LLVM spells every float with the bits of a double
-        numbers = [f"0x{bits:016X}" for bits in reg.literal.astype(np.float64).view(np.uint64)]
+    return _literal(reg.literal.tobytes(), reg.dtype, reg.lanes)
+
+
+@lru_cache(maxsize=4096)
+def _literal(data: bytes, dtype: DType, lanes: int) -> str:
+    values = np.frombuffer(data, dtype)
+    if dtype.kind == "f":  # LLVM spells every float with the bits of a double
+        numbers = [f"0x{bits:016X}" for bits in values.astype(np.float64).view(np.uint64)]
     else:
-        numbers = [str(int(number)) for number in reg.literal]
-    if reg.lanes == 1:
+        numbers = [str(int(number)) for number in values]
+    if lanes == 1:
         return numbers[0]
-    lanes = ", ".join(f"{_type(reg.dtype, 1)} {number}" for number in numbers)
-    return f"splat ({lanes})" if len(numbers) == 1 else f"<{lanes}>"
+    listed = ", ".join(f"{_type(dtype, 1)} {number}" for number in numbers)
+    return f"splat ({listed})" if len(numbers) == 1 else f"<{listed}>"
 
 
 def _typed(reg: Reg) -> str:
-    return f"{_type_of(reg)} {_name(reg)}"
+    return f"{_type(reg.dtype, reg.lanes)} {_name(reg)}"
 
 
 def _suffix(reg: Reg) -> str:
@@ -106,7 +112,8 @@ def _suffix(reg: Reg) -> str:
     return f"v{reg.lanes}{element}" if reg.lanes > 1 else element
 
 
-def _mask(lanes: Iterable[int | str]) -> str:
+@lru_cache(maxsize=1024)
+def _mask(*lanes: int | str) -> str:
     entries = [f"i32 {lane}" for lane in lanes]
     return f"<{len(entries)} x i32> <{', '.join(entries)}>"
 
@@ -173,7 +180,7 @@ class _Printer:
 
     def _shuffle(self, reg: Reg, lanes: Iterable[int | str]) -> str:
         vector = f"<{reg.lanes} x {_type(reg.dtype, 1)}>"
-        return f"shufflevector {self._as_vector(reg)}, {vector} poison, {_mask(lanes)}"
+        return f"shufflevector {self._as_vector(reg)}, {vector} poison, {_mask(*lanes)}"
 
     def pick(self, result: Reg, instruction: Instruction) -> str:
         (source,), lanes = instruction.operands, instruction.detail
@@ -197,7 +204,7 @@ class _Printer:
                 _name(part) if part.lanes == width else self._temporary(self._shuffle(part, lanes))
             )
             halves.append(f"{_type(part.dtype, width)} {name}")
-        mask = _mask([*range(parts[0].lanes), *range(width, width + parts[1].lanes)])
+        mask = _mask(*range(parts[0].lanes), *range(width, width + parts[1].lanes))
         return f"shufflevector {', '.join(halves)}, {mask}"
 
     def extremum(self, result: Reg, instruction: Instruction) -> str:
@@ -242,6 +249,25 @@ class _Printer:
         if result.dtype == BOOL:
             return f"icmp ne {stored} {self._temporary(text)}, zeroinitializer"
         return text
+
+    def load_shared(self, result: Reg, instruction: Instruction) -> str:
+        return f"load atomic {_type_of(result)}, {_typed(instruction.operands[0])} acquire, align 8"
+
+    def store_shared(self, instruction: Instruction) -> None:
+        address, value = map(_typed, instruction.operands)
+        self.lines.append(f"store atomic {value}, {address} release, align 8")
+
+    def swap_if(self, _: Reg, instruction: Instruction) -> str:
+        operands = ", ".join(map(_typed, instruction.operands))
+        pair = self._temporary(f"cmpxchg {operands} acq_rel acquire")
+        return f"extractvalue {{{_type_of(instruction.operands[1])}, i1}} {pair}, 1"
+
+    def address_of(self, _: Reg, instruction: Instruction) -> str:
+        return f"getelementptr i8, ptr @{instruction.detail}, i64 0"
+
+    def hint(self, instruction: Instruction) -> None:
+        name, *numbers = instruction.detail
+        self.lines.append(self._intrinsic(name, "void", [("i32", str(n)) for n in numbers]))
 
     def get(self, result: Reg, instruction: Instruction) -> str:
         return f"load {_type_of(result)}, ptr {_name(instruction.operands[0])}"
@@ -330,21 +356,25 @@ class _Printer:
 
 _EXPRESSIONS: dict[str, Callable[[_Printer, Reg, Instruction], str]] = {
     **dict.fromkeys(_MATHS, _Printer.maths),
+    "address_of": _Printer.address_of,
     "call": _Printer.call,
     "convert": _Printer.convert,
     "get": _Printer.get,
     "get_float_mode": _Printer.get_float_mode,
     "join": _Printer.join,
     "load": _Printer.load,
+    "load_shared": _Printer.load_shared,
     "machine": _Printer.machine,
     "max": _Printer.extremum,
     "min": _Printer.extremum,
     "offset": _Printer.offset,
     "pick": _Printer.pick,
     "select": _Printer.select,
+    "swap_if": _Printer.swap_if,
     "view": _Printer.convert,
 }
 _STATEMENTS: dict[str, Callable[[_Printer, Instruction], None]] = {
+    "hint": _Printer.hint,
     "leave_if": _Printer.leave_if,
     "loop": _Printer.loop,
     "repeat": _Printer.repeat,
@@ -352,5 +382,6 @@ _STATEMENTS: dict[str, Callable[[_Printer, Instruction], None]] = {
     "set": _Printer.set,
     "set_float_mode": _Printer.set_float_mode,
     "store": _Printer.store,
+    "store_shared": _Printer.store_shared,
     "when": _Printer.when,
 }

@@ -49,14 +49,20 @@ def emit_contraction(
     f = kernel.f
     panels = _panels(problem, schedule, group.destination.encoding.dtype)
     tiles = schedule.tiles(problem)
-    with kernel.loops([problem.sets, -(-tiles // schedule.block)]) as (weight_set, block):
-        first_tile = block * schedule.block
+    kernel.share_out(schedule.shares, schedule.shared_cycles)
+    start, own = kernel.own_part(tiles) if schedule.shared == "tiles" else (ZERO, ZERO + tiles)
+    blocks, _ = f.divide(own + (schedule.block - 1), schedule.block)
+    sets = kernel.own_loop(problem.sets, schedule.shared == "sets")
+    with sets as weight_set, f.loop(blocks) as block:
+        first_tile = start + block * schedule.block
         in_block = ZERO + schedule.block
-        if tiles % schedule.block:
-            in_block = f.least(first_tile * -1 + tiles, schedule.block)
+        if schedule.block > 1 and (own.terms or tiles % schedule.block):
+            in_block = f.least(own - block * schedule.block, schedule.block)
         for panel in panels:
             weights = _weights(kernel, problem, schedule, panel)
-            with f.loop(panel.count) as number, f.loop(in_block) as tile:
+            # The first shares get the odd full panels, and the last share the narrower one.
+            numbers = kernel.own_loop(panel.count, schedule.shared == "panels", not panel.first)
+            with numbers as number, f.loop(in_block) as tile:
                 pixels = _pixels(kernel, problem, schedule, first_tile + tile)
                 place = _Place(weight_set, panel, number, pixels)
                 sums = _accumulate(kernel, problem, schedule, place, weights)

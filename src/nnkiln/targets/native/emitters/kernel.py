@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,6 +14,7 @@ from nnkiln.targets.native.code.builder import INDEX, POINTER, ZERO, Function, I
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.processors import Processor
+from nnkiln.targets.native.schedules import sharing
 from nnkiln.targets.native.views import View, at_rank, dense_strides
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -104,6 +105,7 @@ class Kernel:
         self.constants = self.f.parameter(POINTER)
         self.packed: list[tuple[int, Piece]] = []
         self.packed_bytes = 0
+        self.shares, self.share, self.shared_cycles = 1, ZERO, 0.0
         self._pointers: dict[View, Reg] = {}
         self._places: dict[Hashable, int] = {}
         self._interchangeable = set(map(id, interchangeable))
@@ -159,6 +161,43 @@ class Kernel:
             return
         with self.f.loop(counts[0]) as first, self.loops(counts[1:]) as rest:
             yield [first, *rest]
+
+    def share_out(self, shares: int, cycles: float) -> None:
+        """Make it a kernel that is called once for each `share`, its second parameter."""
+        if shares > 1:
+            self.shares, self.shared_cycles = shares, cycles
+            self.share = self.f.parameter(INDEX).index
+            self.f.parameters.insert(1, self.f.parameters.pop())
+
+    def own_part(self, count: int, rounds_up: bool = True) -> tuple[Index, Index]:
+        """Where this share's part of `count` turns starts, and how many it has."""
+        spare = self.shares - 1 if rounds_up else 0
+        first, end = (
+            self.f.divide((self.share + i) * count + spare, self.shares)[0] for i in (0, 1)
+        )
+        return first, end - first
+
+    @contextmanager
+    def own_loop(self, count: int, is_shared: bool, rounds_up: bool = True) -> Iterator[Index]:
+        if not is_shared or self.shares == 1:
+            with self.f.loop(count) as turn:
+                yield turn
+            return
+        first, own = self.own_part(count, rounds_up)
+        with self.f.loop(own) as turn:
+            counter = self.f.compute(first + turn)
+            counter.extent = count
+            yield counter.index
+
+    @contextmanager
+    def shared_loops(self, counts: Sequence[int], cycles: float) -> Iterator[list[Index]]:
+        """The kernel's outermost loops, whose turns are independent and take `cycles` in all."""
+        shares = sharing.shares_for(self.cpu, cycles)
+        chosen = sharing.shared_loop(counts, shares)
+        self.share_out(min(shares, counts[chosen]), cycles)
+        with ExitStack() as nest:
+            loops = (self.own_loop(count, i == chosen) for i, count in enumerate(counts))
+            yield list(map(nest.enter_context, loops))
 
     def tile_start(self, tile: Index, size: int, total: int) -> Index:
         """A last tile that would be partial overlaps the one before, so there is no other code."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -24,7 +25,7 @@ _COMBINE = {
 
 
 def emit_elementwise(kernel: Kernel, group: Group, schedule: NestSchedule) -> None:
-    with _sites(kernel, schedule, len(group.result.shape)) as site:
+    with _sites(kernel, schedule, len(group.result.shape), len(group.nodes) + 2) as site:
         scope_at(kernel, group, site).store_result()
 
 
@@ -33,7 +34,7 @@ def emit_reduction(kernel: Kernel, group: Group, anchor: Node, schedule: NestSch
     width = schedule.reduction_lanes
     chunks, rest = divmod(x.shape[axis], width)
 
-    with _sites(kernel, schedule, len(x.shape)) as site:
+    with _sites(kernel, schedule, len(x.shape), (chunks + 4) * (len(group.nodes) + 1)) as site:
 
         def operand(start: Index, lanes: int) -> Reg:
             origin = _replaced(site.origin, axis, start)
@@ -58,7 +59,7 @@ def emit_running_sum(
     kernel: Kernel, x: View, result: View, axis: int, schedule: NestSchedule
 ) -> None:
     """The schedule is for one slice across the axis."""
-    with _sites(kernel, schedule, len(x.shape)) as site:
+    with _sites(kernel, schedule, len(x.shape), 4 * x.shape[axis]) as site:
 
         def element(at: Site) -> Reg:
             return plain(kernel.cpu, decoded(x, kernel.load(x, at)), x.dtype)
@@ -72,12 +73,15 @@ def emit_running_sum(
 
 
 @contextmanager
-def _sites(kernel: Kernel, schedule: NestSchedule, rank: int) -> Iterator[Site]:
-    """A loop that stands for several merged axes counts along the innermost of them."""
+def _sites(kernel: Kernel, schedule: NestSchedule, rank: int, cycles: int) -> Iterator[Site]:
+    """A loop that stands for several merged axes counts along the innermost of them.
+
+    `cycles` is a guess for one site.
+    """
     origin = [ZERO] * rank
     *outer, (axis, size) = schedule.loops or [(0, 1)]
     counts = [*(count for _, count in outer), -(-size // schedule.lanes)]
-    with kernel.loops(counts) as (*counters, chunk):
+    with kernel.shared_loops(counts, math.prod(counts) * cycles) as (*counters, chunk):
         for (outer_axis, _), counter in zip(outer, counters, strict=True):
             origin[outer_axis] = counter
         if rank:

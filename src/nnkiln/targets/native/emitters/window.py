@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -49,7 +50,9 @@ def emit_window(
     span, phases = schedule.columns * schedule.fold, _phases(problem, schedule)
     counts = [images, -(-height // schedule.rows), -(-width // span)]
     # Channels are innermost, so that memory is read in order.
-    with kernel.loops(counts) as (image, band, tile):
+    vectors = anchor.output.type.size * problem.depth / schedule.width
+    cycles = vectors * (math.prod(problem.kernel) / problem.depth + 2)
+    with kernel.shared_loops(counts, cycles) as (image, band, tile):
         top = kernel.tile_start(band, schedule.rows, height)
         left = kernel.tile_start(tile, span, width)
         for strip in _strips(problem, schedule):

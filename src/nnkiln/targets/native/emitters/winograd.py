@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial, reduce
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.types import is_float
 from nnkiln.targets.native import winograd
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg
 from nnkiln.targets.native.emitters.contraction import emit_contraction
@@ -23,7 +25,10 @@ def emit_winograd(
     kernel: Kernel, group: Group, anchor: Node, direct: Contraction, schedule: WinogradSchedule
 ) -> None:
     f, algorithm, block = kernel.f, schedule.algorithm, schedule.block
-    problem, products = winograd.products(direct, algorithm, block)
+    problem, products = winograd.products(direct, algorithm, block, schedule.shares)
+    kernel.share_out(schedule.shares, schedule.shared_cycles)
+    for scratch in (problem.x, products):
+        kernel.displace(scratch, kernel.share * (algorithm.planes * scratch.strides[0]))
     counts = winograd.tile_counts(direct, algorithm)
     side, lanes = algorithm.size + 2, kernel.cpu.lanes(direct.dot.data)
 
@@ -37,9 +42,19 @@ def emit_winograd(
             left = kernel.tile_start(column, algorithm.size, direct.pixels[2])
             with f.loop(-(-channels // width)) as vector:
                 channel = kernel.tile_start(vector, width, channels)
-                yield _Tile(tile, (image, top, left), channel, range(width))
+                yield _Tile(tile, (row, column), (image, top, left), channel, range(width))
 
-    with f.loop(-(-math.prod(counts) // block)) as number:
+    def unless_overlapping(tile: _Tile, cell: tuple[int, int]) -> AbstractContextManager[None]:
+        """A last tile rounds floats otherwise than its neighbour, which another thread may have."""
+        sides = zip(tile.place, cell, direct.pixels[1:], counts[1:], strict=True)
+        tests = [
+            f.compute(place) < count - 1
+            for place, offset, size, count in sides
+            if offset < -size % algorithm.size and is_float(direct.dot.sums)
+        ]
+        return f.when(reduce(Reg.__and__, tests)) if tests else nullcontext()
+
+    with kernel.own_loop(-(-math.prod(counts) // block), is_shared=True) as number:
         first = kernel.tile_start(number, block, math.prod(counts))
         with each_vector(first, direct.x.shape[3]) as tile:
             data = (kernel.load(direct.x, tile.pixel(*divmod(i, side))) for i in range(side**2))
@@ -52,16 +67,20 @@ def emit_winograd(
             for i, value in enumerate(_both_ways(kernel, algorithm.products, planes, side)):
                 site = tile.pixel(*divmod(i, algorithm.size))
                 value = value >> algorithm.shift if algorithm.shift else value
-                finish(kernel, group, site, anchor, value + kernel.constant(direct.bias, site))
+                value += kernel.constant(direct.bias, site)
+                with unless_overlapping(tile, divmod(i, algorithm.size)):
+                    finish(kernel, group, site, anchor, value)
 
 
+@dataclass(frozen=True, slots=True)
 class _Tile:
     """A vector of channels in one tile of a block."""
 
-    def __init__(
-        self, number: Index, corner: Sequence[Index], channel: Index, lanes: range
-    ) -> None:
-        self.number, self.corner, self.channel, self.lanes = number, corner, channel, lanes
+    number: Index
+    place: tuple[Index, Index]  # its row and column among the image's tiles
+    corner: Sequence[Index]
+    channel: Index
+    lanes: range
 
     def pixel(self, down: int, right: int) -> Site:
         image, top, left = self.corner

@@ -20,7 +20,7 @@ from nnkiln.targets.native.planning.planner import Planner, step, strides_of
 from nnkiln.targets.native.planning.repeats import layer_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.requantization import FloatScale, float_scale
-from nnkiln.targets.native.schedules.contraction import schedule_contraction
+from nnkiln.targets.native.schedules.contraction import schedule_contraction, with_threads
 from nnkiln.targets.native.schedules.window import schedule_window
 from nnkiln.targets.native.schedules.winograd import schedule_winograd
 from nnkiln.targets.native.views import View, dense_strides
@@ -56,6 +56,7 @@ def _fused(planner: Planner, node: Node) -> View:
     epilogue = replace(group, nodes=tuple(each for each in group.nodes if each is not anchor))
     schedule = schedule_contraction(cpu, problem, strides_of(epilogue, len(home.shape)))
     faster = schedule_winograd(cpu, anchor, problem, schedule)
+    schedule = with_threads(cpu, problem, schedule)
     with planner.kernel(faster or schedule, layer) as kernel:
         if faster:
             emit_winograd(kernel, group, anchor, problem, faster)

@@ -37,6 +37,9 @@ class Call:
     failures: tuple[str, ...]
     origin: Origin | None
     schedule: object
+    node: Node | None = None  # of the fused graph; none for the copies that end a graph
+    shares: int = 1  # how often it is called, each time by any thread
+    shared_cycles: float = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -89,6 +92,7 @@ class Planner:
         self.assignments: dict[str, View] = {}
         self._graph, self._outputs, self._on_kernel = graph, outputs, on_kernel
         self._origin: Origin | None = None
+        self._node: Node | None = None
         self._views = dict(zip(graph.inputs, inputs, strict=True))
         self._bordered: set[Buffer] = set()
         self._converted: dict[tuple[View, problems.Demand], View] = {}
@@ -96,10 +100,11 @@ class Planner:
 
     def plan(self) -> list[Action]:
         for node in self._graph.nodes:
-            self._origin = node.origin
+            self._origin, self._node = node.origin, node
             results = STEPS[node.op](self, node)
             views = [results] if isinstance(results, View) else results
             self._views.update(zip(node.outputs, views, strict=True))
+        self._node = None
         for value, output in zip(self._graph.outputs, self._outputs, strict=True):
             self.copy(self.view(value), output)
         self.copy_together([(x, self.variables[name]) for name, x in self.assignments.items()])
@@ -128,6 +133,9 @@ class Planner:
             tuple(kernel.failures),
             self._origin,
             schedule,
+            self._node,
+            kernel.shares,
+            kernel.shared_cycles,
         )
         self.actions.append(call)
         self._on_kernel(call.code)
@@ -142,9 +150,8 @@ class Planner:
         earlier, call = self._written[layer.form]
         arguments = earlier.arguments_for(layer, call.arguments)
         constants = earlier.constants_for(layer, call.constants)
-        self.actions.append(
-            replace(call, arguments=arguments, constants=constants, origin=self._origin)
-        )
+        call = replace(call, arguments=arguments, constants=constants)
+        self.actions.append(replace(call, origin=self._origin, node=self._node))
         return True
 
     def copy(self, source: View, destination: View) -> View:

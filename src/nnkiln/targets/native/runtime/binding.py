@@ -13,6 +13,7 @@ from nnkiln.ir.types import Array, TensorType
 from nnkiln.targets.native.runtime.entry import WORD, Header, Tensor, addresses, entry_code
 from nnkiln.targets.native.runtime.loader import Loaded
 from nnkiln.targets.native.runtime.memory import aligned_bytes
+from nnkiln.targets.native.runtime.pool import pool_for
 
 _METH_FASTCALL = 0x80
 _CACHE_LINE = 64
@@ -41,18 +42,22 @@ def bind(
     signature: tuple[Sequence[TensorType], Sequence[TensorType]],
     variables: Sequence[Array],
     releases_gil: bool,
+    threads: int = 1,
 ) -> Callable[..., Any]:
     """The code is given the first of the `weights`, and finds the others from there."""
     inputs, outputs = signature
     tensors = [*inputs, *outputs]
     shapes = [np.array(tensor.shape, np.intp) for tensor in tensors]
-    arena_offset = -(-(1 + len(tensors) + len(variables)) * WORD // _CACHE_LINE) * _CACHE_LINE
+    fixed = [array.ctypes.data for array in variables] + (
+        [pool_for(threads)] if threads > 1 else []
+    )
+    arena_offset = -(-(1 + len(tensors) + len(fixed)) * WORD // _CACHE_LINE) * _CACHE_LINE
     workspaces: list[Array] = []
 
     def new_workspace() -> int:
         workspace = aligned_bytes(arena_offset + arena_bytes)
         io = workspace[WORD:arena_offset].view(np.uintp)
-        io[len(tensors) :][: len(variables)] = [array.ctypes.data for array in variables]
+        io[len(tensors) :][: len(fixed)] = fixed
         workspaces.append(workspace)
         return workspace.ctypes.data
 

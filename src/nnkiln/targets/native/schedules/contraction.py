@@ -10,12 +10,15 @@ from itertools import pairwise
 from nnkiln.ir.types import INT8, DType, Shape, is_float, limits
 from nnkiln.targets.native.problems import Contraction
 from nnkiln.targets.native.processors import Processor
+from nnkiln.targets.native.schedules.sharing import shared_loop, shares_for
 from nnkiln.targets.native.views import View
 
 _MOST_VECTORS = 8
 # Pixels that are not evenly spaced need an address register each.
 _MOST_SCATTERED_PIXELS = 8
 _MOST_PIXELS = 14
+# With fewer, threads that share panels spend their time passing the result's cache lines around.
+_STEPS_THAT_OUTWEIGH_STORES = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,9 @@ class ContractionSchedule:
     block: int
     stored_weights: DType
     permutes: bool  # whether channels may go to any lane
+    shared: str | None = None  # what threads divide between them: "sets", "tiles" or "panels"
+    shares: int = 1
+    shared_cycles: float = 0
 
     def line_length(self, problem: Contraction) -> int:
         return math.prod(problem.pixels) if self.wraps else problem.pixels[2]
@@ -52,6 +58,28 @@ def schedule_contraction(
         key=lambda schedule: cycles(cpu, problem, schedule, scattered if schedule.wraps else 0),
     )
     return replace(best, block=_block(cpu, problem, best), stored_weights=_storage(problem, best))
+
+
+def with_threads(
+    cpu: Processor, problem: Contraction, schedule: ContractionSchedule
+) -> ContractionSchedule:
+    """Each thread reads only its part of whichever is larger: the pixels or the weights."""
+    work = problem.sets * cycles(cpu, problem, schedule)
+    if (shares := shares_for(cpu, work)) == 1:
+        return schedule
+    counts = {
+        "tiles": schedule.tiles(problem),
+        "panels": -(-problem.channels // (schedule.lanes * schedule.vectors)),
+    }
+    order = ["tiles", "panels"]
+    if (
+        problem.channels > math.prod(problem.pixels)
+        and problem.steps >= _STEPS_THAT_OUTWEIGH_STORES
+    ):
+        order.reverse()
+    counts = {"sets": problem.sets} | {name: counts[name] for name in order}
+    shared = list(counts)[shared_loop(list(counts.values()), shares)]
+    return replace(schedule, shared=shared, shares=min(shares, counts[shared]), shared_cycles=work)
 
 
 def _evenly_spaced(sizes: Shape, strides: Shape) -> bool:

@@ -14,6 +14,7 @@ from nnkiln.targets.native.schedules.contraction import (
     cycles,
     schedule_contraction,
 )
+from nnkiln.targets.native.schedules.sharing import shares_for
 
 # For each vector of a plane, to transform it and to store and load it. Measured on Zen 3.
 _TRANSFORM_CYCLES = 2.5
@@ -28,6 +29,8 @@ class WinogradSchedule:
     algorithm: winograd.Algorithm
     block: int
     products: ContractionSchedule
+    shares: int = 1  # each takes some of the blocks
+    shared_cycles: float = 0
 
 
 def schedule_winograd(
@@ -40,11 +43,15 @@ def schedule_winograd(
         return None
     options = [_schedule(cpu, direct, each) for each in winograd.algorithms(node, direct)]
     cost, best = min(options, key=lambda option: option[0], default=(math.inf, None))
-    return best if cost < 0.9 * cycles(cpu, direct, schedule) else None
+    if not best or cost >= 0.9 * cycles(cpu, direct, schedule):
+        return None
+    # The algorithm decides how floats round, so it must not depend on the threads.
+    shares = min(shares_for(cpu, cost), math.prod(winograd.tile_counts(direct, best.algorithm)))
+    return best if shares == 1 else _schedule(cpu, direct, best.algorithm, shares)[1]
 
 
 def _schedule(
-    cpu: Processor, direct: Contraction, algorithm: winograd.Algorithm
+    cpu: Processor, direct: Contraction, algorithm: winograd.Algorithm, shares: int = 1
 ) -> tuple[float, WinogradSchedule]:
     dot, planes, depth = direct.dot, algorithm.planes, direct.x.shape[3]
     tiles = math.prod(winograd.tile_counts(direct, algorithm))
@@ -53,11 +60,11 @@ def _schedule(
     streamed = weight_bytes if weight_bytes > cpu.l2_bytes // 2 else 0
     # Every block reads all the weights again, so large ones call for large blocks.
     most = min(max(cpu.l2_bytes // 4, streamed) // tile_bytes + 12, 96 if streamed else 24)
-    blocks = -(-tiles // most)
-    block = -(-tiles // blocks)
+    block = -(-tiles // (shares * -(-tiles // (most * shares))))
+    blocks = -(-tiles // block)
     problem, results = winograd.products(direct, algorithm, block)
     inner = schedule_contraction(cpu, problem, [results.strides])
     vectors = -(-depth // cpu.lanes(dot.data)) + -(-direct.channels // cpu.lanes(dot.sums))
     transforms = block * planes * vectors * _TRANSFORM_CYCLES
     cost = blocks * (cycles(cpu, problem, inner) + transforms + streamed / _BYTES_PER_CYCLE)
-    return cost, WinogradSchedule(algorithm, block, inner)
+    return cost, WinogradSchedule(algorithm, block, inner, min(shares, blocks), cost)
