@@ -55,7 +55,8 @@ class Builder:
             with contextlib.suppress(ExecutionError):
                 return tuple(map(constant, _folded(node)))
         self._nodes.append(node)
-        self._producers.update(dict.fromkeys(node.outputs, node))
+        for output in node.outputs:
+            self._producers[output] = node
         return node.outputs
 
     def producer(self, value: Value) -> Node | None:
@@ -86,8 +87,10 @@ class Builder:
 
 
 def _as_values(operands: Sequence[Operand]) -> tuple[Value, ...]:
-    dtypes = (x.dtype for x in operands if isinstance(x, Value) and x.dtype != BOOL)
-    dtype = next(dtypes, BOOL)
+    values = [x for x in operands if isinstance(x, Value)]
+    if len(values) == len(operands):
+        return tuple(values)
+    dtype = next((x.dtype for x in values if x.dtype != BOOL), BOOL)
     return tuple(x if isinstance(x, Value) else constant(x, dtype) for x in operands)
 
 
@@ -102,8 +105,9 @@ def _folded(node: Node) -> tuple[Array, ...]:
 
 
 def _should_fold(node: Node) -> bool:
-    if any(value.data is None for value in node.inputs):
-        return False
+    for value in node.inputs:  # Every pass asks this of every node, and `any` takes thrice as long.
+        if value.data is None:
+            return False
     nested = (inner for graph in node.subgraphs().values() for inner in graph.walk())
     if any(each.op in _NEVER_FOLDED for each in (node, *nested)):
         return False

@@ -86,6 +86,12 @@ class Node:
         nested = (node for graph in self.subgraphs().values() for node in graph.nodes)
         return not self.outputs or any(node.has_effect for node in nested)
 
+    def reading(self, inputs: tuple[Value, ...]) -> Node:
+        """The same operation and results, on these operands."""
+        if inputs == self.inputs:
+            return self
+        return Node(self.op, inputs, self.outputs, self.attrs, self.origin)
+
     def subgraphs(self) -> dict[str, Graph]:
         return {name: attr for name, attr in self.attrs.items() if isinstance(attr, Graph)}
 

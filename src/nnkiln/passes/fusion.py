@@ -114,10 +114,8 @@ def _composite(group: _Group, order: Mapping[Node, int]) -> Node:
     )
     inner |= {x: Value(x.type) for x in operands}
     copies = [
-        replace(
-            node, inputs=tuple(inner.get(x, x) for x in node.inputs), outputs=(inner[node.output],)
-        )
-        for node in nodes
+        Node(n.op, tuple(map(inner.get, n.inputs, n.inputs)), (inner[n.output],), n.attrs, n.origin)
+        for n in nodes
     ]
     body = Graph(tuple(inner[x] for x in operands), tuple(copies), copies[-1].outputs, "fused")
     attrs = {"name": "fused", "body": body}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from nnkiln.core.builder import Builder
@@ -28,8 +29,19 @@ class Rules:
         return register
 
     def __call__(self, builder: Builder, node: Node) -> Value | tuple[Value, ...] | None:
-        results = (rule(builder, node) for rule in self._by_op.get(node.op, ()))
-        return next((result for result in results if result is not None), None)
+        for rule in self._by_op.get(node.op, ()):
+            if (result := rule(builder, node)) is not None:
+                return result
+        return None
+
+    @classmethod
+    def joined(cls, *families: Rules) -> Rules:
+        """The rules that the families have now, with those of each before those of the next."""
+        rules = cls()
+        for family in families:
+            for op, of_op in family._by_op.items():
+                rules._by_op.setdefault(op, []).extend(of_op)
+        return rules
 
 
 def rewrite(graph: Graph, rule: Rule, *, repeat: bool = True) -> Graph:
@@ -37,11 +49,11 @@ def rewrite(graph: Graph, rule: Rule, *, repeat: bool = True) -> Graph:
     builder = _Rewriter(rule, repeat)
     current = {value: builder.input(value.dtype, value.shape, value.name) for value in graph.inputs}
     for node in graph.nodes:
-        inner = {name: rewrite(sub, rule, repeat=repeat) for name, sub in node.subgraphs().items()}
-        attrs = {**node.attrs, **inner} if inner else node.attrs
+        if subgraphs := node.subgraphs():
+            inner = {name: rewrite(sub, rule, repeat=repeat) for name, sub in subgraphs.items()}
+            node = replace(node, attrs={**node.attrs, **inner})
         builder.origin = node.origin
-        inputs = _mapped(node.inputs, current)
-        results = builder.add(Node(node.op, inputs, node.outputs, attrs, node.origin))
+        results = builder.add(node.reading(_mapped(node.inputs, current)))
         if results is not node.outputs:
             assert [y.type for y in results] == [y.type for y in node.outputs], node
             current.update(zip(node.outputs, results, strict=True))

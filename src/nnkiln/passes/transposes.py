@@ -198,14 +198,15 @@ def _rebuilt(graph: Graph, orders: Mapping[Node, Order], into_subgraphs: bool = 
         return transposed(y, _inverse(order))
 
     for node in graph.nodes:
-        b.origin, inputs = node.origin, tuple(current.get(x, x) for x in node.inputs)
+        b.origin, inputs = node.origin, tuple(map(current.get, node.inputs, node.inputs))
         if node.op == "transpose":
             results: Sequence[Value] = [transposed(inputs[0], node.attrs["perms"])]
         elif node in orders:
             results = [turned(node, inputs, orders[node])]
-        else:
-            nested = node.subgraphs() if into_subgraphs else {}
+        elif into_subgraphs and (nested := node.subgraphs()):
             attrs = {**node.attrs, **{name: cancel_transposes(g) for name, g in nested.items()}}
             results = b.add(replace(node, inputs=inputs, attrs=attrs))
+        else:
+            results = b.add(node.reading(inputs))
         current.update(zip(node.outputs, results, strict=True))
     return b.graph(*(current.get(y, y) for y in graph.outputs), name=graph.name)

@@ -7,6 +7,7 @@ cancelling. So each op runs in the shape in which its latest operand was made. R
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
@@ -21,8 +22,10 @@ def sink_unit_reshapes(graph: Graph) -> Graph:
     moved: set[Value] = set()
     for position, node in enumerate(graph.nodes):
         b.origin, inputs = node.origin, tuple(map(current.get, node.inputs, node.inputs))
-        inner = {name: sink_unit_reshapes(body) for name, body in node.subgraphs().items()}
-        node = Node(node.op, inputs, node.outputs, {**node.attrs, **inner}, node.origin)
+        node = node.reading(inputs)
+        if bodies := node.subgraphs():
+            inner = {name: sink_unit_reshapes(body) for name, body in bodies.items()}
+            node = replace(node, attrs={**node.attrs, **inner})
         if node.op == "reshape":
             results: Sequence[Value] = [_reshaped(b, inputs[0], node.output.shape)]
         elif _works_in_any_rank(node):

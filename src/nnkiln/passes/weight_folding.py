@@ -11,7 +11,6 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -37,7 +36,7 @@ def fold_into_weights(graph: Graph) -> Graph:
     folded: set[Node] = set()
     for node in graph.nodes:
         b.origin = node.origin
-        inputs = tuple(current.get(x, x) for x in node.inputs)
+        inputs = tuple(map(current.get, node.inputs, node.inputs))
         if node in folded:
             current[node.output] = next(x for x in inputs if x.data is None)
             continue
@@ -53,7 +52,7 @@ def fold_into_weights(graph: Graph) -> Graph:
         if node.op == "divide" and node.output in summed and node.output not in exact:
             current[node.output] = _divided(b, *inputs)
             continue
-        current.update(zip(node.outputs, b.add(replace(node, inputs=inputs)), strict=True))
+        current.update(zip(node.outputs, b.add(node.reading(inputs)), strict=True))
     return b.graph(*(current.get(y, y) for y in graph.outputs), name=graph.name)
 
 

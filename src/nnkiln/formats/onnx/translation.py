@@ -90,7 +90,7 @@ class Translation:
         scope, inputs = replace(self.scope, values={}), []
         for operand in operands:
             x, quantization = operand if isinstance(operand, Quantized) else (operand, None)
-            inputs.append(Value(replace(x.type, quantization=quantization)) if x else ABSENT)
+            inputs.append(Value(TensorType(x.dtype, x.shape, quantization)) if x else ABSENT)
             scope.values[inputs[-1]] = x or ABSENT
         node = Node(op, tuple(inputs), tuple(map(Value, results)), options, self.node.origin)
         return scope.apply(node)

@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 Term = TypeVar("Term")
 
 
-@dataclass(frozen=True, slots=True)
+# It never changes, but a frozen class takes twice as long to make, and every address makes several.
+@dataclass(slots=True, unsafe_hash=True)
 class Affine(Generic[Term]):
     """constant + the sum of coefficient * term, where the terms are known only at run time."""
 
@@ -31,7 +32,9 @@ class Affine(Generic[Term]):
         return self + other * -1
 
     def __mul__(self, factor: int) -> Affine[Term]:
-        terms = tuple((term, old * factor) for term, old in self.terms) if factor else ()
+        if factor == 1:
+            return self
+        terms = tuple([(term, old * factor) for term, old in self.terms]) if factor else ()
         return Affine(self.constant * factor, terms)
 
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from nnkiln.core.builder import Builder
-from nnkiln.ir.graph import Graph, Node, Value
+from nnkiln.ir.graph import Graph
 from nnkiln.passes.expansions import fourier, general, reductions, resizing, transposed
 from nnkiln.passes.expansions.small_floats import without_small_floats
-from nnkiln.passes.rewriting import rewrite
+from nnkiln.passes.rewriting import Rules, rewrite
 from nnkiln.targets.native.legalization import convolutions, products
 
 # The general rules come first, so that no other meets an empty tensor.
-_FAMILIES = (
+_RULES = Rules.joined(
     general.RULES,
     transposed.RULES,
     convolutions.RULES,
@@ -23,9 +22,4 @@ _FAMILIES = (
 
 def legalize(graph: Graph) -> Graph:
     """Inputs and outputs that are floats narrower than float32 become integers of their bits."""
-    return rewrite(without_small_floats(graph), _first_rule)
-
-
-def _first_rule(b: Builder, node: Node) -> Value | tuple[Value, ...] | None:
-    results = (rules(b, node) for rules in _FAMILIES)
-    return next((result for result in results if result is not None), None)
+    return rewrite(without_small_floats(graph), _RULES)
