@@ -5,6 +5,7 @@ A kernel that the memo in force knows is not compiled again, but called where it
 
 from __future__ import annotations
 
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Self
@@ -14,8 +15,10 @@ from nnkiln.targets.native.code.llvm_text import Printed, print_module
 from nnkiln.targets.native.code.machine import Machine, object_code
 from nnkiln.targets.native.runtime.loader import Loaded, load_all
 
-# About 50 ms of work. Each batch also waits for the GIL a dozen times.
-_LEAST_BATCH_CHARACTERS = 60_000
+# Large beside what LLVM takes for an empty module, and small enough to give it an early start.
+_LEAST_BATCH_CHARACTERS = 30_000
+# Each of a batch's twenty calls of LLVM ends by waiting this long for the GIL, by default 5 ms.
+_SWITCH_SECONDS = 0.0002
 
 
 class Compiler:
@@ -27,12 +30,20 @@ class Compiler:
         self._waiting: dict[str, Printed] = {}
         self._waiting_characters = 0
         self._objects: list[Future[bytes]] = []
+        self._usual_switch_seconds = sys.getswitchinterval()
 
     def __enter__(self) -> Self:
+        self._switch_after(_SWITCH_SECONDS)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._switch_after(self._usual_switch_seconds)
+
+    def _switch_after(self, seconds: float) -> None:
+        """Of compilations that overlap, only one that found the interval long restores it."""
+        if self._usual_switch_seconds > 2 * _SWITCH_SECONDS:
+            sys.setswitchinterval(seconds)
 
     def add(self, kernel: Printed) -> None:
         name = kernel.name
@@ -41,8 +52,7 @@ class Compiler:
         if name not in self._sent and name not in self._waiting:
             self._waiting[name] = kernel
             self._waiting_characters += len(kernel.body)
-        is_idle = not self._objects or self._objects[-1].done()
-        if is_idle and self._waiting_characters >= _LEAST_BATCH_CHARACTERS:
+        if self._waiting_characters >= _LEAST_BATCH_CHARACTERS:
             text = print_module(self._waiting.values())
             self._objects.append(self._pool.submit(object_code, text, self._machine))
             self._sent |= self._waiting
