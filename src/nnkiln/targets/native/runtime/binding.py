@@ -89,7 +89,8 @@ def bind(
     entry = entry_code()
     definition = _MethodDefinition(b"run", entry.address, _METH_FASTCALL, None)
     words = np.array(numbers, np.uintp).view(_Words)
-    words.referents = (definition, entry, code, weights, tensors, shapes, new_workspace, fail)
+    arrays = (weights, variables, shapes)
+    words.referents = (definition, entry, code, arrays, tensors, new_workspace, fail)
     prototype = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
