@@ -136,6 +136,8 @@ def resize_bilinear(layer: Layer, x: Operand, size: Operand) -> Value:
 def bilinear_float(
     builder: Builder, x: Value, samplings: Sequence[Sampling], is_exact: bool = False
 ) -> Value:
+    if x.shape[1:3] == (1, 1):
+        return builder.op("tile", x, multiples=(1, *(each.count for each in samplings), 1))
     axes = [each.exact(each.half_pixel) for each in samplings]
     positions = [each.rounded(each.half_pixel) for each in samplings]
     if is_exact:

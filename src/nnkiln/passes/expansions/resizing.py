@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import pairwise
+
 import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
-from nnkiln.ir.types import is_float
+from nnkiln.ir.types import Array, is_float
 from nnkiln.passes.expansions.movement import narrowed, resized, taken
 from nnkiln.passes.rewriting import Rules
 
 RULES = Rules()
+
+# Below so many results, a copy takes less time than is worth two more kernels.
+_FEWEST_RESULTS_BLENDED_IN_PARTS = 1 << 17
+
+
+@RULES.on("resize")
+def one_pixel(b: Builder, node: Node) -> Value | None:
+    (x,) = node.inputs
+    if x.shape[1:3] != (1, 1) or not is_float(x.dtype):
+        return None
+    return b.op("tile", x, multiples=(1, *node.output.shape[1:3], 1))
 
 
 @RULES.on("resize")
@@ -32,7 +46,8 @@ def _nearest(b: Builder, node: Node, x: Value, axis: int, unit: int, step: int, 
 def _linear(b: Builder, node: Node, x: Value, axis: int, unit: int, step: int, at: int) -> Value:
     """Enlarged a whole number of times, each pair of cells is broadcast over the results between.
 
-    The first and last of those runs are completed, and what that adds is cut off again.
+    The first and last of those runs are completed, and what that adds is cut off again. In a large
+    result they are blended apart instead, so that it can be written straight to its place.
     """
     count, dtype = node.output.shape[axis], node.output.dtype
     run = unit // step if unit % step == 0 and unit // step <= count else 1
@@ -47,11 +62,20 @@ def _linear(b: Builder, node: Node, x: Value, axis: int, unit: int, step: int, a
     else:
         neighbours = [taken(b, x, axis, positions) for positions in (before, after)]
     rest = rest.reshape(resized((1, 1, 1, 1), axis, *rest.shape))
-    shares = (
-        b.op(
-            "mul", b.cast(cell, dtype), constant(share / unit if is_float(dtype) else share, dtype)
-        )
-        for cell, share in zip(neighbours, (unit - rest, rest), strict=True)
-    )
-    blended = b.reshape(b.op("add", *shares), resized(x.shape, axis, runs * run))
-    return narrowed(b, blended, axis, lead, count)
+
+    def blended(pair: Iterable[Value], distances: Array) -> Value:
+        shares = (unit - distances, distances)
+        weights = (constant(share / unit if is_float(dtype) else share, dtype) for share in shares)
+        terms = (b.op("mul", b.cast(v, dtype), w) for v, w in zip(pair, weights, strict=True))
+        y = b.op("add", *terms)
+        return b.reshape(y, resized(x.shape, axis, y.shape[axis] * y.shape[axis + 1]))
+
+    if run == 1 or x.type.size // x.shape[axis] * count < _FEWEST_RESULTS_BLENDED_IN_PARTS:
+        return narrowed(b, blended(neighbours, rest), axis, lead, count)
+    end = lead + count
+    parts = []
+    for start, stop in pairwise(sorted({lead, -(-lead // run) * run, end // run * run, end})):
+        first, skipped = divmod(start, run)
+        pair = (narrowed(b, v, axis, first, -(-(stop - start) // run)) for v in neighbours)
+        parts.append(blended(pair, rest.take(range(run)[skipped:][: stop - start], axis + 1)))
+    return b.op("concat", *parts, axis=axis)

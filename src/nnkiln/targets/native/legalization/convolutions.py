@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
-from nnkiln.ir.types import INT32, INT64, limits
+from nnkiln.ir.types import INT32, INT64, Array, is_float, limits
 from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.expansions.volumes import depth_as_channels, windows
 from nnkiln.passes.ranges import CHANNEL_SUMS
@@ -85,6 +87,37 @@ def sums_that_fit_32_bits(b: Builder, node: Node) -> Value | None:
         for span, start in (((0, half), bias), ((half, channels - half), constant([0], INT64)))
     ]
     return b.op("add", *parts)
+
+
+@RULES.on("conv2d")
+def channels_that_are_the_same_everywhere(b: Builder, node: Node) -> Value | None:
+    """Where one pixel is spread out and joined to an image, its share is computed only once."""
+    x, weights, bias = node.inputs
+    joined = b.producer(x)
+    if not joined or joined.op != "concat" or joined.attrs["axis"] != 3 or weights.data is None:
+        return None
+    if weights.shape[1:] != (1, 1, x.shape[3]) or any(node.attrs["pad"]) or not is_float(x.dtype):
+        return None
+    pixels = [_spread_pixel(b, part) for part in joined.inputs]
+    if all(pixels) or not any(pixels):
+        return None
+    is_spread = np.repeat(list(map(bool, pixels)), [part.shape[3] for part in joined.inputs])
+    varying = [part for part, pixel in zip(joined.inputs, pixels, strict=True) if not pixel]
+
+    def share(parts: Sequence[Value], channels: Array, start: Value) -> Value:
+        assert weights.data is not None
+        whole = b.op("concat", *parts, axis=3) if len(parts) > 1 else parts[0]
+        return b.op("conv2d", whole, constant(weights.data[..., channels]), start, **node.attrs)
+
+    once = share([pixel for pixel in pixels if pixel], is_spread, bias)
+    return b.op("add", share(varying, ~is_spread, constant([0], bias.dtype)), once)
+
+
+def _spread_pixel(b: Builder, x: Value) -> Value | None:
+    tile = b.producer(x)
+    if tile and tile.op == "tile" and tile.inputs[0].shape == (x.shape[0], 1, 1, x.shape[3]):
+        return tile.inputs[0]
+    return None
 
 
 def _biased(b: Builder, sums: Value, bias: Value) -> Value:
