@@ -20,7 +20,7 @@ RNG = np.random.default_rng(0)
 
 
 def network(size=22, channels=32):
-    """Winograd with overlapping tiles, a window, products split by pixels and by channels, and a reduction."""
+    """Overlapping tiles of Winograd's, a window, a reduction, and products split both ways."""
     b = Builder()
 
     def layer(op, x, shape, outputs, **attrs):

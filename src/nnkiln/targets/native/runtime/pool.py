@@ -63,7 +63,7 @@ class _Workers:
         self.words[:] = 0
         for name in _FROM_C:
             function = ctypes.cast(getattr(self._c, name), ctypes.c_void_p)
-            self.words[Pool[name.upper()]] = function.value
+            self.words[Pool[name.upper()]] = function.value or 0
         for name in ("enter", "share", "leave"):
             self.words[Pool[name.upper()]] = self._code[name].address
 

@@ -49,8 +49,8 @@ class Job(IntEnum):
     FLOAT_MODE = auto()
     HAS_POOL = auto()
     CONSTANTS = auto()
-    ARGUMENTS = auto()
-    TIME = ARGUMENTS + MOST_ARGUMENTS
+    TIME = auto()  # two words
+    ARGUMENTS = 7
 
 
-JOB_WORDS = Job.TIME + 2
+JOB_WORDS = Job.ARGUMENTS + MOST_ARGUMENTS
