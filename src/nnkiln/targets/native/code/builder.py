@@ -269,6 +269,10 @@ class Function:
     def address_of(self, function: str) -> Reg:
         return self.pure("address_of", POINTER, 1, (), function)
 
+    def prefetch(self, base: Reg, offset: Index | int) -> None:
+        """Start to bring a line into L2. Any address will do, since it never faults."""
+        self.append("prefetch", (self.address(base, offset),))
+
     def call(self, callee: str | Reg, dtype: DType, *arguments: Reg) -> Reg:
         """Call a function of the same module by name, or any function through a pointer."""
         if isinstance(callee, str):

@@ -302,6 +302,11 @@ class _Printer:
             text = f"{stored} {self._temporary(f'zext {text} to {stored}')}"
         self.lines.append(f"store {text}, {_typed(address)}, align {value.dtype.itemsize}")
 
+    def prefetch(self, instruction: Instruction) -> None:
+        read_data_into_l2 = [("i32", "0"), ("i32", "2"), ("i32", "1")]
+        arguments = [("ptr", _name(instruction.operands[0])), *read_data_into_l2]
+        self.lines.append(self._intrinsic("prefetch.p0", "void", arguments))
+
     def set(self, instruction: Instruction) -> None:
         slot, value = instruction.operands
         self.lines.append(f"store {_typed(value)}, ptr {_name(slot)}")
@@ -377,6 +382,7 @@ _STATEMENTS: dict[str, Callable[[_Printer, Instruction], None]] = {
     "hint": _Printer.hint,
     "leave_if": _Printer.leave_if,
     "loop": _Printer.loop,
+    "prefetch": _Printer.prefetch,
     "repeat": _Printer.repeat,
     "return": _Printer.return_,
     "set": _Printer.set,

@@ -14,7 +14,7 @@ from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.elementwise import finish
-from nnkiln.targets.native.emitters.kernel import Kernel, Site
+from nnkiln.targets.native.emitters.kernel import ALIGNMENT, Kernel, Site
 from nnkiln.targets.native.emitters.primitives import dot, packing_order
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.problems import Contraction
@@ -39,8 +39,8 @@ class _Panel:
         return np.concatenate(self.bundles)
 
 
-# From a weight set, a panel's number, a step of the reduction and a vector's number.
-_Weights: TypeAlias = Callable[[Index, Index, Index, int], Reg]
+# From a tile's place, a step of the reduction and a vector's number.
+_Weights: TypeAlias = Callable[["_Place", Index, int], Reg]
 
 
 def emit_contraction(
@@ -64,7 +64,7 @@ def emit_contraction(
             numbers = kernel.own_loop(panel.count, schedule.shared == "panels", not panel.first)
             with numbers as number, f.loop(in_block) as tile:
                 pixels = _pixels(kernel, problem, schedule, first_tile + tile)
-                place = _Place(weight_set, panel, number, pixels)
+                place = _Place(weight_set, panel, number, tile, pixels)
                 sums = _accumulate(kernel, problem, schedule, place, weights)
                 _finish(kernel, group, anchor, problem, place, sums)
 
@@ -74,6 +74,7 @@ class _Place:
     weight_set: Index
     panel: _Panel
     number: Index
+    tile: Index  # within its block
     pixels: Sequence[Pixel]
 
     @property
@@ -124,10 +125,10 @@ def _weights(
     kind, lanes, steps = problem.dot, schedule.lanes, problem.steps
     if isinstance(view := problem.weights, View):
 
-        def load_in_place(weight_set: Index, number: Index, step: Index, vector: int) -> Reg:
-            channel = number * panel.width + panel.first + vector * lanes
+        def load_in_place(at: _Place, step: Index, vector: int) -> Reg:
+            channel = at.channel + vector * lanes
             count = min(lanes, panel.width - vector * lanes) * kind.depth
-            origin = (weight_set, step, channel, ZERO)
+            origin = (at.weight_set, step, channel, ZERO)
             offsets = np.stack(
                 np.unravel_index(np.arange(count), (1, 1, lanes, kind.depth)), axis=1
             )
@@ -143,10 +144,17 @@ def _weights(
     vector_size, step_size = lanes * kind.depth, len(channels) * kind.depth
     nbytes = problem.sets * panel.count * steps * step_size * stored.itemsize
     place = kernel.pack(Piece(view, nbytes, packing))
+    step_bytes = step_size * stored.itemsize
 
-    def load_packed(weight_set: Index, number: Index, step: Index, vector: int) -> Reg:
-        row = (weight_set * panel.count + number) * steps + step
-        offset = (row * step_size + vector * vector_size) * stored.itemsize + place
+    def load_packed(at: _Place, step: Index, vector: int) -> Reg:
+        start = (at.weight_set * panel.count + at.number) * steps * step_bytes + place
+        if schedule.prefetches and vector == 0:
+            # After the last panel lie the weights of the next layer.
+            pace = -(-step_bytes // schedule.block)
+            ahead = start + steps * step_bytes + (at.tile * steps + step) * pace
+            for line in range(0, pace, ALIGNMENT):
+                kernel.f.prefetch(kernel.constants, ahead + line)
+        offset = start + step * step_bytes + vector * vector_size * stored.itemsize
         return kernel.f.load(kernel.constants, offset, stored, vector_size).to(kind.weights)
 
     return load_packed
@@ -215,7 +223,7 @@ def _accumulate(
     with kernel.loops([*counts, run_steps]) as (*taps, step):
         along = weighted_sum(taps, [stride for _, stride in problem.runs]) + step * kind.depth
         number = weighted_sum(taps, (counts[1], 1)) * run_steps + step
-        columns = [weights(place.weight_set, place.number, number, v) for v in vectors]
+        columns = [weights(place, number, v) for v in vectors]
         for row, corner in zip(sums, corners, strict=True):
             pixel = data(corner + along)
             for total, column in zip(row, columns, strict=True):

@@ -17,6 +17,8 @@ _MOST_VECTORS = 8
 # Pixels that are not evenly spaced need an address register each.
 _MOST_SCATTERED_PIXELS = 8
 _MOST_PIXELS = 14
+# Among more tiles, the wait of the first hardly counts.
+_MOST_TILES_THAT_PREFETCH = 32
 # With fewer, threads that share panels spend their time passing the result's cache lines around.
 _STEPS_THAT_OUTWEIGH_STORES = 128
 
@@ -32,6 +34,7 @@ class ContractionSchedule:
     block: int
     stored_weights: DType
     permutes: bool  # whether channels may go to any lane
+    prefetches: bool = False  # whether the tiles of a block fetch the next panel between them
     shared: str | None = None  # what threads divide between them: "sets", "tiles" or "panels"
     shares: int = 1
     shared_cycles: float = 0
@@ -57,7 +60,8 @@ def schedule_contraction(
         _candidates(cpu, problem, scattered > 0),
         key=lambda schedule: cycles(cpu, problem, schedule, scattered if schedule.wraps else 0),
     )
-    return replace(best, block=_block(cpu, problem, best), stored_weights=_storage(problem, best))
+    best = replace(best, block=_block(cpu, problem, best), stored_weights=_storage(problem, best))
+    return replace(best, prefetches=_gains_by_prefetching(cpu, problem, best))
 
 
 def with_threads(
@@ -118,7 +122,8 @@ def cycles(
         instructions = products * (1 if dot.accumulates else 2) + loads + 2
         latency = 4 if dot.accumulates or is_float(dot.sums) else 1
         weight_bytes = vectors * cpu.vector_bytes
-        from_l2 = weight_bytes / 24 if weight_bytes * steps > cpu.l1_bytes else 0
+        room = cpu.l1_bytes // 2 if is_float(dot.sums) else cpu.l1_bytes
+        from_l2 = weight_bytes / 24 if weight_bytes * steps > room else 0
         step = max(products / 2, loads / 2, instructions / 5, latency, from_l2) + loads / 50
         # Narrowing takes vectors in pairs.
         epilogue = pixels * (vectors + vectors % 2 * 0.3) * (1 if is_float(dot.sums) else 3)
@@ -136,6 +141,19 @@ def _block(cpu: Processor, problem: Contraction, schedule: ContractionSchedule) 
     tiles = schedule.tiles(problem)
     blocks = -(-tiles * tile_bytes // (cpu.l2_bytes // 2))
     return -(-tiles // blocks)
+
+
+def _gains_by_prefetching(
+    cpu: Processor, problem: Contraction, schedule: ContractionSchedule
+) -> bool:
+    """Without it, the first tile of a panel waits for memory, and the others leave memory idle.
+
+    The loop of an integer product has no room for another instruction.
+    """
+    if isinstance(problem.weights, View) or not is_float(problem.dot.sums):
+        return False
+    weight_bytes = problem.sets * problem.steps * problem.channels * problem.dot.weights.itemsize
+    return weight_bytes > cpu.l2_bytes // 4 and 1 < schedule.block <= _MOST_TILES_THAT_PREFETCH
 
 
 def _storage(problem: Contraction, schedule: ContractionSchedule) -> DType:
