@@ -18,7 +18,7 @@ from nnkiln.targets.native.emitters.kernel import Kernel, Site
 from nnkiln.targets.native.emitters.primitives import BLOCK_BYTES, dot, interleave, packing_order
 from nnkiln.targets.native.emitters.scope import Element, Group, decoded
 from nnkiln.targets.native.problems import Window
-from nnkiln.targets.native.schedules.window import WindowSchedule
+from nnkiln.targets.native.schedules.window import WindowSchedule, tile_count
 
 Tap: TypeAlias = tuple[int, int]  # a row and a column of the window
 Origin: TypeAlias = tuple[Index, ...]
@@ -48,21 +48,33 @@ def emit_window(
 ) -> None:
     images, height, width, _ = anchor.output.shape
     span, phases = schedule.columns * schedule.fold, _phases(problem, schedule)
-    counts = [images, -(-height // schedule.rows), -(-width // span)]
+    down, across = schedule.gaps
+    counts = [images, tile_count(height, schedule.rows, down), tile_count(width, span, across)]
     # Channels are innermost, so that memory is read in order.
     vectors = anchor.output.type.size * problem.depth / schedule.width
     cycles = vectors * (math.prod(problem.kernel) / problem.depth + 2)
     with kernel.shared_loops(counts, cycles) as (image, band, tile):
-        top = kernel.tile_start(band, schedule.rows, height)
-        left = kernel.tile_start(tile, span, width)
+        top = _tile_start(kernel, band, schedule.rows, down, height)
+        left = _tile_start(kernel, tile, span, across, width)
         for strip in _strips(problem, schedule):
             with kernel.f.loop(strip.count) as number:
                 tiles = _Tiles(kernel, problem, strip, number)
                 cells = product(range(schedule.rows), range(0, span, schedule.fold))
-                origins = [(image, top + y, left + x, tiles.channel) for y, x in cells]
+                origins = [
+                    (image, top + y * down, left + x * across, tiles.channel) for y, x in cells
+                ]
                 compute = tiles.greatest if problem.weights is None else tiles.sums
                 for site, element in compute(anchor, phases, origins):
                     finish(kernel, group, site, anchor, element)
+
+
+def _tile_start(kernel: Kernel, tile: Index, size: int, gap: int, length: int) -> Index:
+    """The last stretch of interleaved tiles overlaps the one before."""
+    stretch, turn = kernel.f.divide(tile, gap)
+    start, rest = stretch * (size * gap), length % (size * gap)
+    return (
+        kernel.f.least(start, length - (size - 1) * gap - min(rest, gap)) if rest else start
+    ) + turn
 
 
 def _strips(problem: Window, schedule: WindowSchedule) -> list[_Strip]:

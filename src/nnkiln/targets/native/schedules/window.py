@@ -19,6 +19,13 @@ class WindowSchedule:
     width: int  # the elements in a vector of input
     fold: int  # the pixels in a vector, if they have few channels
     unrolled: bool
+    gaps: Shape = (1, 1)  # between the rows of a tile, and between its columns
+
+
+def tile_count(length: int, size: int, gap: int) -> int:
+    """`gap` tiles interleave to cover a stretch. The last stretch has only those that it needs."""
+    stretches, rest = divmod(length, size * gap)
+    return stretches * gap + min(rest, gap)
 
 
 def schedule_window(cpu: Processor, problem: Window, shape: Shape) -> WindowSchedule:
@@ -29,9 +36,17 @@ def schedule_window(cpu: Processor, problem: Window, shape: Shape) -> WindowSche
     most = max(8 // problem.depth // max(problem.stride), 1)
     taps = math.prod(problem.kernel)
 
+    def gaps(tile: tuple[int, int]) -> Shape:
+        """Results that lie as far apart as the taps of a dilated window share their input."""
+        sides = zip(tile, problem.dilation, problem.stride, (height, width), strict=True)
+        return tuple(
+            gap if step == fold == 1 and 1 < n <= length // gap else 1
+            for n, gap, step, length in sides
+        )
+
     def cost(tile: tuple[int, int]) -> float:
-        rows, columns = tile
-        tiles = -(-height // rows) * -(-width // (columns * fold))
+        (rows, columns), (down, across) = tile, gaps(tile)
+        tiles = tile_count(height, rows, down) * tile_count(width, columns * fold, across)
         sides = zip(tile, problem.kernel, problem.stride, strict=True)
         loads = taps + math.prod((n - 1) * min(step, size) + size for n, size, step in sides)
         return tiles * (rows * columns * taps + loads / 2)
@@ -41,4 +56,5 @@ def schedule_window(cpu: Processor, problem: Window, shape: Shape) -> WindowSche
         for rows in range(1, min(most, height) + 1)
         for columns in range(1, min(most // rows, width // fold) + 1)
     ]
-    return WindowSchedule(*min(tiles, key=cost), elements, fold, taps <= _MOST_UNROLLED_TAPS)
+    best = min(tiles, key=cost)
+    return WindowSchedule(*best, elements, fold, taps <= _MOST_UNROLLED_TAPS, gaps(best))
