@@ -47,6 +47,10 @@ else:
         """The API is imported on first use, so that `nnkiln --help` does not wait for NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'nnkiln' has no attribute {name!r}")
+        if name in ("compile", "Executable"):  # These may find all that they need in the cache.
+            from nnkiln import executable
+
+            return getattr(executable, name)
         from nnkiln import api
 
         return getattr(api, name)

@@ -46,3 +46,23 @@ def within(place: str) -> Iterator[None]:
     except Error as error:
         error.args = (f"{place}: {error}",)
         raise
+
+
+@contextlib.contextmanager
+def naming(model_name: str) -> Iterator[None]:
+    """Begin the message of any error about the model with the model's name."""
+    try:
+        yield
+    except Error as error:
+        named(error, model_name)
+        raise
+    except MemoryError as error:
+        raise named(error, model_name) from None
+
+
+def named(error: Error | MemoryError, model_name: str) -> Error:
+    if isinstance(error, MemoryError):
+        return ExecutionError(f"{model_name}: out of memory. {error}".rstrip())
+    if not isinstance(error, OptionError):
+        error.args = (f"{model_name}: {error}",)
+    return error

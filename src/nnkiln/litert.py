@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from nnkiln import pipeline
 from nnkiln.api import Executable, Model, load
+from nnkiln.compilation import Compilation
 from nnkiln.errors import Error
 from nnkiln.formats.tflite.tensors import type_name_of
 from nnkiln.ir.graph import Node
@@ -22,7 +23,7 @@ from nnkiln.ir.module import Module, Numbering
 from nnkiln.ir.types import FLOAT32, INT32, Array, DType, Quantization, Shape
 from nnkiln.layers.structure.variables import variable_name
 from nnkiln.layers.table import core_dtype
-from nnkiln.specialisation import State
+from nnkiln.state import State
 
 __all__ = [
     "Interpreter",
@@ -220,7 +221,7 @@ class _Subgraph:
 
         @functools.lru_cache(_MOST_COMPILED_SHAPES)
         def compiled(shapes: tuple[Shape, ...]) -> Executable:
-            return Executable(model, replace(settings, shapes=shapes), state)
+            return Executable(Compilation(model, replace(settings, shapes=shapes), state))
 
         self._compiled = compiled
         self._executable: Executable | None = None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Container, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,51 +13,15 @@ import numpy as np
 
 from nnkiln import pipeline
 from nnkiln.core.memo import Entry, Memo
-from nnkiln.errors import UnsupportedError
 from nnkiln.files import Code
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array, Shape, TensorType
 from nnkiln.layers.lowering import Remainder, Stage, lower_stage
 from nnkiln.layers.table import core_dtype
-from nnkiln.targets.program import Program, checked
+from nnkiln.state import State
+from nnkiln.targets.program import Binary, Program, checked
 
 _MOST_SPECIALISATIONS = 16
-
-
-class State:
-    """The variables of a model. Programs hold on to the arrays, so these change only in place."""
-
-    def __init__(self) -> None:
-        self.arrays: dict[str, Array] = {}
-        self.lock = threading.RLock()
-        self._initials: dict[str, Array] = {}
-
-    def declare(self, name: str, initial: Array) -> None:
-        with self.lock:
-            first = self._initials.setdefault(name, initial)
-            if (first.dtype, first.shape) != (initial.dtype, initial.shape):
-                types = (TensorType(array.dtype, array.shape) for array in (first, initial))
-                raise UnsupportedError("the variable {} changes from {} to {}".format(name, *types))
-            if name not in self.arrays:
-                self.arrays[name] = np.array(initial, order="C")
-
-    def reset(self, only: Container[str] | None = None) -> None:
-        with self.lock:
-            for name, initial in self._initials.items():
-                if only is None or name in only:
-                    self.arrays[name][...] = initial
-
-    @contextmanager
-    def restored_on_failure(self) -> Iterator[None]:
-        """For a call of several programs, each of which assigns its variables as it ends."""
-        with self.lock:
-            before = {name: array.copy() for name, array in self.arrays.items()}
-            try:
-                yield
-            except BaseException:
-                for name, array in self.arrays.items():
-                    array[...] = before.get(name, self._initials[name])
-                raise
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,22 +92,34 @@ class StoredCode:
 
 def caller(model: Graph, first: Step, state: State) -> Callable[..., Any]:
     """Runs all the stages, under the contract of `Program.call`. Usually there is just one."""
-    held_otherwise = any(core_dtype(x.dtype) != x.dtype for x in (*model.inputs, *model.outputs))
     call = first.program.call
-    if first.following or first.stage.sized or held_otherwise:
+    if not _is_one_call(model, first):
 
         def call(*inputs: Any) -> Any:
             return _run_stages(model, first, inputs)
 
-    if not (first.stage.initials or first.following):
-        return call
+    if not first.following:
+        return state.one_at_a_time(call) if first.stage.initials else call
 
     def call_alone(*inputs: Any) -> Any:
-        with state.restored_on_failure() if first.following else state.lock:
+        with state.restored_on_failure():
             return call(*inputs)
 
     is_stateless = not any(node.op in ("VARIABLE", "VAR_HANDLE") for node in model.walk())
     return call if is_stateless and not first.stage.initials else call_alone
+
+
+def standalone_binary(model: Graph, step: Step) -> Binary | None:
+    """The step's machine code, if that and the first values of its variables are all it takes."""
+    binary = step.program.binary
+    if binary and _is_one_call(model, step) and step.stage.initials.keys() >= {*binary.variables}:
+        return binary
+    return None
+
+
+def _is_one_call(model: Graph, step: Step) -> bool:
+    held_otherwise = any(core_dtype(x.dtype) != x.dtype for x in (*model.inputs, *model.outputs))
+    return not (step.following or step.stage.sized or held_otherwise)
 
 
 def _run_stages(model: Graph, step: Step, inputs: Sequence[Any]) -> Any:

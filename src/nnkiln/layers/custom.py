@@ -23,6 +23,8 @@ _Lowering = TypeVar("_Lowering", bound=CustomLowering)
 _ANY_TYPE = "bool|int8|int16|int32|int64|uint8|uint16|uint32|uint64|float16|float32|float64"
 # The others hold graphs or state, or give no tensor.
 _OFFERED = [op for op, each in OPS.items() if each.kind not in (Kind.CONTROL, Kind.EFFECT)]
+# The cache cannot hash what a user's function does, and so holds no model with one of these.
+REGISTERED_CODES: set[str] = set()
 
 
 class CustomOp:
@@ -92,6 +94,7 @@ def register_custom_op(code: str) -> Callable[[_Lowering], _Lowering]:
         if not callable(function):
             raise OptionError(f"the lowering of {code!r} must be a function, not {function!r}")
         enter = layer_op(f"CUSTOM:{code}", "inputs?...", [f"{_ANY_TYPE}... -> {_ANY_TYPE}..."])
+        REGISTERED_CODES.add(code)
         enter(functools.partial(_lower, code, function))
         return function
 

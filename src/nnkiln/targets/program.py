@@ -12,6 +12,22 @@ from nnkiln.ir.types import Array, TensorType
 
 
 @dataclass(frozen=True, slots=True)
+class Binary:
+    """A native program as plain data. It holds no address, so another process can run it."""
+
+    objects: tuple[bytes, ...]
+    symbol: str
+    weights: Array
+    arena_bytes: int
+    failures: Sequence[str]
+    inputs: Sequence[TensorType]
+    outputs: Sequence[TensorType]
+    variables: Sequence[str]
+    releases_gil: bool
+    threads: int
+
+
+@dataclass(frozen=True, slots=True)
 class Program:
     """A graph that is ready to run, for one set of input shapes.
 
@@ -23,6 +39,7 @@ class Program:
 
     call: Callable[..., Any]
     arena_bytes: int | None = None  # where the target plans its memory ahead
+    binary: Binary | None = None  # of native code that borrows nothing from another program
 
 
 def checked(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from nnkiln.formats.onnx import schema
 from nnkiln.formats.onnx.protobuf import Message
 from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, UNKNOWN, Array, DType, Shape, TensorType
 from nnkiln.layers.scope import check_size
+from nnkiln.sources import read_external
 
 _OBJECT: DType = np.dtype(object)  # strings, sequences, maps and optionals
 _EXTERNAL = 1
@@ -115,30 +116,8 @@ def _external_bytes(tensor: Message, needed: int, model_path: Path | None) -> Ar
     entries = tensor.messages("external_data", schema.ENTRY)
     fields = {entry.string("key"): entry.string("value") for entry in entries}
     location = fields.get("location", "")
-    if model_path is None:
-        raise FormatError(f"its data is in the file {location!r}, so load the model by its path")
     try:
-        path = _beside(model_path, location)
         offset, length = int(fields.get("offset", 0)), int(fields.get("length", needed))
-        size = path.stat().st_size
-        if not 0 <= offset <= offset + length <= size:
-            raise FormatError(f"it takes {length} bytes at {offset}, but {location!r} has {size}")
-        return np.fromfile(path, UINT8, length, offset=offset)
-    except (OSError, ValueError, RuntimeError) as error:
+    except ValueError as error:
         raise FormatError(f"its data in {location!r} cannot be read: {error}") from None
-
-
-def _beside(model_path: Path, location: str) -> Path:
-    """A model that is a link has two folders. In a download cache its data is a link as well."""
-    spelt = PureWindowsPath(location)  # which takes either separator
-    outside = FormatError(f"its data is in {location!r}, which is outside the model's folder")
-    if spelt.anchor or ".." in spelt.parts:
-        raise outside
-    folders = model_path.parent.resolve(), model_path.resolve().parent
-    for folder in folders:
-        path = folder.joinpath(*spelt.parts).resolve()
-        if not any(map(path.is_relative_to, folders)):
-            raise outside
-        if path.is_file():
-            return path
-    raise FormatError(f"its data is in {location!r}, which is not beside the model")
+    return read_external(model_path, location, offset, length)

@@ -66,4 +66,5 @@ class Compiler:
         functions = load_all(objects, [caller.name, *new], self._loaded)
         for name in new:
             memo.remember((self._machine, name), functions[name])
-        return replace(functions[caller.name], callees=tuple(self._loaded.values()))
+        callees = tuple(self._loaded.values())
+        return replace(functions[caller.name], callees=callees, objects=tuple(objects))

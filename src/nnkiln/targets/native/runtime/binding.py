@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nnkiln.errors import ExecutionError
-from nnkiln.ir.types import Array, TensorType
+from nnkiln.ir.types import Array
 from nnkiln.targets.native.runtime.entry import WORD, Header, Tensor, addresses, entry_code
-from nnkiln.targets.native.runtime.loader import Loaded
+from nnkiln.targets.native.runtime.loader import Loaded, load
 from nnkiln.targets.native.runtime.memory import aligned_bytes
 from nnkiln.targets.native.runtime.pool import pool_for
+from nnkiln.targets.program import Binary
 
 _METH_FASTCALL = 0x80
 _CACHE_LINE = 64
@@ -35,17 +36,16 @@ class _Words(np.ndarray[Any, Any]):
 
 
 def bind(
-    code: Loaded,
-    weights: Sequence[Array],
-    arena_bytes: int,
-    failures: Sequence[str],
-    signature: tuple[Sequence[TensorType], Sequence[TensorType]],
+    binary: Binary,
     variables: Sequence[Array],
-    releases_gil: bool,
-    threads: int = 1,
+    code: Loaded | None = None,
+    borrowed: Sequence[Array] = (),
 ) -> Callable[..., Any]:
-    """The code is given the first of the `weights`, and finds the others from there."""
-    inputs, outputs = signature
+    """`code` is the binary's, if it is loaded already. It finds `borrowed` from its own weights."""
+    code = code or load(binary.objects, binary.symbol)
+    inputs, outputs, threads = binary.inputs, binary.outputs, binary.threads
+    weights = (binary.weights, *borrowed)
+    arena_bytes, failures = binary.arena_bytes, binary.failures
     tensors = [*inputs, *outputs]
     shapes = [np.array(tensor.shape, np.intp) for tensor in tensors]
     fixed = [array.ctypes.data for array in variables] + (
@@ -69,7 +69,7 @@ def bind(
         Header.WEIGHTS: weights[0].ctypes.data,
         Header.INPUTS: len(inputs),
         Header.OUTPUTS: len(outputs),
-        Header.RELEASES_GIL: releases_gil,
+        Header.RELEASES_GIL: binary.releases_gil,
         Header.IDLE_WORKSPACE: 0,
         Header.ARENA_OFFSET: arena_offset,
         Header.NEW_WORKSPACE: id(new_workspace),

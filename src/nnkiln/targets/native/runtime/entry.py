@@ -17,7 +17,7 @@ from nnkiln.ir.types import INT32, DType
 from nnkiln.targets.native.code.builder import INDEX, POINTER, Function, Index, Reg
 from nnkiln.targets.native.code.llvm_text import print_function, print_module
 from nnkiln.targets.native.code.machine import host_machine, object_code
-from nnkiln.targets.native.runtime.loader import Loaded, load
+from nnkiln.targets.native.runtime.loader import Loaded, load, support_code
 
 WORD = POINTER.itemsize
 
@@ -80,8 +80,11 @@ def addresses() -> dict[Header, int]:
 
 @cache
 def entry_code() -> Loaded:
-    text = print_module([print_function(_Entry().function(), "enter")])
-    return load([object_code(text, host_machine())], "enter")
+    def compile_it() -> bytes:
+        text = print_module([print_function(_Entry().function(), "enter")])
+        return object_code(text, host_machine())
+
+    return load([support_code("entry", compile_it)], "enter")
 
 
 class _Entry:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,6 +15,8 @@ from nnkiln.targets.native.code.machine import host_machine, target_machine
 
 _LOCK = threading.Lock()
 _NUMBERS = itertools.count()
+# The object code of the runtime itself, by name. The disk cache saves and restores it.
+SUPPORT_CODE: dict[str, bytes] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,13 @@ class Loaded:
     address: int
     library: Any
     callees: tuple[Loaded, ...] = ()  # in other libraries
+    objects: tuple[bytes, ...] = ()  # what it was linked from, where that is kept
+
+
+def support_code(name: str, compile_it: Callable[[], bytes]) -> bytes:
+    if name not in SUPPORT_CODE:
+        SUPPORT_CODE[name] = compile_it()
+    return SUPPORT_CODE[name]
 
 
 def load(objects: Iterable[bytes], symbol: str) -> Loaded:

@@ -13,7 +13,7 @@ from nnkiln.targets.native.code.builder import INDEX, POINTER, Function, Index, 
 from nnkiln.targets.native.code.llvm_text import print_function, print_module
 from nnkiln.targets.native.code.machine import object_code
 from nnkiln.targets.native.processors import host
-from nnkiln.targets.native.runtime.loader import Loaded, load_all
+from nnkiln.targets.native.runtime.loader import Loaded, load_all, support_code
 from nnkiln.targets.native.runtime.pool_layout import (
     MOST_ARGUMENTS,
     SLOT_WORDS,
@@ -35,8 +35,12 @@ _SHORTEST_REST, _LONGEST_REST, _SOON = 500_000, 500_000_000, 30_000_000
 
 def pool_code() -> dict[str, Loaded]:
     writers = {"enter": _enter, "share": _share, "leave": _leave, "work": _work}
-    text = print_module([print_function(write(), name) for name, write in writers.items()])
-    return load_all([object_code(text, host().machine)], writers, {})
+
+    def compile_it() -> bytes:
+        text = print_module([print_function(write(), name) for name, write in writers.items()])
+        return object_code(text, host().machine)
+
+    return load_all([support_code("pool", compile_it)], writers, {})
 
 
 class _Words:

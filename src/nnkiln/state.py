@@ -1,0 +1,56 @@
+"""What a model keeps from one call to the next."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nnkiln.errors import UnsupportedError
+from nnkiln.ir.types import Array, TensorType
+
+
+class State:
+    """The variables of a model. Programs hold on to the arrays, so these change only in place."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, Array] = {}
+        self.lock = threading.RLock()
+        self._initials: dict[str, Array] = {}
+
+    def declare(self, name: str, initial: Array) -> None:
+        with self.lock:
+            first = self._initials.setdefault(name, initial)
+            if (first.dtype, first.shape) != (initial.dtype, initial.shape):
+                types = (TensorType(array.dtype, array.shape) for array in (first, initial))
+                raise UnsupportedError("the variable {} changes from {} to {}".format(name, *types))
+            if name not in self.arrays:
+                self.arrays[name] = np.array(initial, order="C")
+
+    def reset(self, only: Container[str] | None = None) -> None:
+        with self.lock:
+            for name, initial in self._initials.items():
+                if only is None or name in only:
+                    self.arrays[name][...] = initial
+
+    def one_at_a_time(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        def call_alone(*inputs: Any) -> Any:
+            with self.lock:
+                return call(*inputs)
+
+        return call_alone
+
+    @contextmanager
+    def restored_on_failure(self) -> Iterator[None]:
+        """For a call of several programs, each of which assigns its variables as it ends."""
+        with self.lock:
+            before = {name: array.copy() for name, array in self.arrays.items()}
+            try:
+                yield
+            except BaseException:
+                for name, array in self.arrays.items():
+                    array[...] = before.get(name, self._initials[name])
+                raise

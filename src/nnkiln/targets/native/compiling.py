@@ -1,0 +1,103 @@
+"""The way from a core graph to a native program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from nnkiln.core.evaluate import State
+from nnkiln.core.ops import OPS, Kind
+from nnkiln.ir.graph import Graph
+from nnkiln.ir.types import Array, is_float
+from nnkiln.passes.constant_folding import fold_constants
+from nnkiln.passes.fusion import fuse
+from nnkiln.passes.simplification import simplify
+from nnkiln.passes.unit_axes import sink_unit_reshapes
+from nnkiln.targets.native import processors
+from nnkiln.targets.native.code.compiler import Compiler
+from nnkiln.targets.native.legalization import legalize
+from nnkiln.targets.native.linking import Image, link
+from nnkiln.targets.native.planning import Action, Observer, plan_actions, variables_of
+from nnkiln.targets.native.processors import Processor
+from nnkiln.targets.native.runtime.binding import bind
+from nnkiln.targets.native.runtime.pool_layout import MOST_THREADS
+from nnkiln.targets.program import Binary, Program
+
+# A model that touches less memory than this is over before another thread could use the GIL.
+_BYTES_WORTH_RELEASING_THE_GIL = 16 << 10
+
+# Adds calls of its own to a plan, and shows their kernels to the observer.
+Instrument: TypeAlias = Callable[[Sequence[Action], Observer], list[Action]]
+
+
+def compile_graph(
+    graph: Graph,
+    cpu: str | None = None,
+    state: State | None = None,
+    strict: bool = False,
+    threads: int = 1,
+    *,
+    instrument: Instrument | None = None,
+) -> Program:
+    """The program keeps its variables in the arrays of `state`, and adds those that it lacks."""
+    processor = replace(processors.runnable(cpu), strict=strict, threads=min(threads, MOST_THREADS))
+    with Compiler(processor.machine) as compiler:
+        image = build_image(graph, processor, compiler.add, instrument)
+        code = compiler.finish(image.functions[-1])
+    variables = variable_arrays(graph, image, {} if state is None else state)
+    inputs, outputs = ([x.type for x in values] for values in (graph.inputs, graph.outputs))
+    weights = (image.weights, *image.borrowed)
+    touched = sum(x.nbytes for x in weights) + sum(x.nbytes for x in (*inputs, *outputs))
+    is_long = touched + image.arena_bytes >= _BYTES_WORTH_RELEASING_THE_GIL or any(
+        n.op == "while" for n in graph.walk()
+    )
+    binary = Binary(
+        code.objects,
+        image.functions[-1].name,
+        image.weights,
+        image.arena_bytes,
+        image.failures,
+        inputs,
+        outputs,
+        image.variables,
+        is_long,
+        image.threads,
+    )
+    call = bind(binary, variables, code, image.borrowed)
+    stands_alone = not (image.borrowed or code.callees)
+    return Program(call, image.arena_bytes, binary if stands_alone else None)
+
+
+def build_image(
+    graph: Graph,
+    cpu: Processor,
+    on_kernel: Observer = lambda _: None,
+    instrument: Instrument | None = None,
+) -> Image:
+    graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
+    actions = plan_actions(fuse(graph), cpu, on_kernel)
+    actions = instrument(actions, on_kernel) if instrument else actions
+    flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
+    return link(actions, tuple(variables_of(graph)), flush, len(graph.inputs) + len(graph.outputs))
+
+
+def variable_arrays(graph: Graph, image: Image, state: State) -> list[Array]:
+    """Where the variables are kept, in the order that the code expects them in."""
+    for node in graph.nodes:
+        if node.op == "variable" and node.attrs["name"] not in state:
+            state[node.attrs["name"]] = np.array(node.inputs[0].data, order="C")
+    for name, tensor in variables_of(graph).items():
+        if name not in state:
+            state[name] = np.zeros(tensor.shape, tensor.dtype)
+    return [state[name] for name in image.variables]
+
+
+def _sums_float_products(graph: Graph) -> bool:
+    """There subnormal numbers can cost a hundred cycles each, so they are flushed to zero."""
+    return any(
+        OPS[node.op].kind in (Kind.CONTRACTION, Kind.WINDOW) and is_float(node.output.dtype)
+        for node in graph.walk()
+    )
