@@ -24,6 +24,7 @@ from nnkiln.targets.native.planning import Action, Observer, plan_actions, varia
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
 from nnkiln.targets.native.runtime.pool_layout import MOST_THREADS
+from nnkiln.targets.native.samples import sample_by_sample
 from nnkiln.targets.program import Binary, Program
 
 # A model that touches less memory than this is over before another thread could use the GIL.
@@ -78,7 +79,7 @@ def build_image(
     instrument: Instrument | None = None,
 ) -> Image:
     graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
-    actions = plan_actions(fuse(graph), cpu, on_kernel)
+    actions = plan_actions(fuse(sample_by_sample(graph, cpu)), cpu, on_kernel)
     actions = instrument(actions, on_kernel) if instrument else actions
     flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
     return link(actions, tuple(variables_of(graph)), flush, len(graph.inputs) + len(graph.outputs))
