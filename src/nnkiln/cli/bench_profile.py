@@ -15,17 +15,19 @@ import numpy as np
 from nnkiln import api, passes
 from nnkiln.cli.kernels import Purpose, purposes
 from nnkiln.cli.terminal import counted, duration_text, note, print_table, say, shape_text
+from nnkiln.cores import usable_cores
 from nnkiln.errors import within
 from nnkiln.formats.replacing import replacing
 from nnkiln.formats.trace_events import event_chunks
 from nnkiln.ir.types import Array
 from nnkiln.layers.lowering import Remainder, lower_stage
 from nnkiln.layers.table import core_dtype
-from nnkiln.specialisation import State, held_as, trimmed
+from nnkiln.specialisation import held_as, trimmed
+from nnkiln.state import State
 from nnkiln.targets import native
 from nnkiln.targets.native import processors
 from nnkiln.targets.native.peak import PeakMeter
-from nnkiln.targets.native.profiling import MOST_EVENTS, Profiler
+from nnkiln.targets.native.profiling import Profiler
 
 Report = dict[str, Any]
 
@@ -45,12 +47,12 @@ class _Stage:
 
 def profile(model: api.Model, inputs: Sequence[Array], args: argparse.Namespace) -> Report:
     cpu_name = args.cpu or os.environ.get("NNKILN_CPU") or None
-    cpu = processors.runnable(cpu_name)
+    cpu, threads = processors.runnable(cpu_name), usable_cores(args.threads)
     # The fastest kind of product comes first in the record.
     fastest = {dot.sums: dot for dot in reversed(cpu.dots)}
     meters = {sums: PeakMeter(cpu, dot) for sums, dot in fastest.items()}
     with within(model.name):
-        stages = list(_stages(model, inputs, cpu_name, args))
+        stages = list(_stages(model, inputs, cpu_name, threads, args))
         seconds, executions, clock = _measure(stages, meters.values(), args.seconds)
     calls = [purpose for stage in stages for purpose in purposes(stage.profiler.calls)]
     if args.trace:
@@ -73,7 +75,7 @@ def profile(model: api.Model, inputs: Sequence[Array], args: argparse.Namespace)
                 "share": time / total if total else 0.0,
                 "operations": round(purpose.operations * count),
                 "operations_per_second": rate,
-                "share_of_peak": rate / (peak * args.threads) if rate and peak else None,
+                "share_of_peak": rate / (peak * threads) if rate and peak else None,
             }
         )
     return {
@@ -87,7 +89,11 @@ def profile(model: api.Model, inputs: Sequence[Array], args: argparse.Namespace)
 
 
 def _stages(
-    model: api.Model, inputs: Sequence[Array], cpu: str | None, args: argparse.Namespace
+    model: api.Model,
+    inputs: Sequence[Array],
+    cpu: str | None,
+    threads: int,
+    args: argparse.Namespace,
 ) -> Iterator[_Stage]:
     """Compiles and runs each in turn. None comes from a cache, or goes into one."""
     source: Remainder | None = Remainder(model.graph)
@@ -100,7 +106,7 @@ def _stages(
             state.declare(name, initial)
         profiler, graph = Profiler(), passes.optimize(stage.graph)
         program = native.compile_graph(
-            graph, cpu, state.arrays, args.strict, instrument=profiler.instrument
+            graph, cpu, state.arrays, args.strict, threads, instrument=profiler.instrument
         )
         results = program.call(*arrays)
         assert results is not NotImplemented, "a program refused inputs that conform"
@@ -158,7 +164,7 @@ def _events(name: str, stages: Sequence[_Stage], calls: Sequence[Purpose]) -> It
     for stage in stages:
         events = stage.profiler.events()
         if len(events) < stage.profiler.totals()[1].sum():
-            note(f"the trace holds only the first {MOST_EVENTS:,} readings of the clock")
+            note(f"the trace holds only the first {len(events):,} calls of a program")
         for position, start, end in events:
             zero = start if zero is None else zero
             about = _described(calls[first_call + position])

@@ -80,12 +80,14 @@ def _computation(call: Call, parts: int) -> Purpose:
 
 
 def _spelt(schedule: object) -> str:
-    """As in `contraction pixels=6 vectors=2 wraps`."""
+    """As in `contraction pixels=6 vectors=2 wraps`. Defaults are left out."""
     if not dataclasses.is_dataclass(schedule):
         return "" if schedule is None else str(schedule)
     words = [re.sub("Schedule$", "", type(schedule).__name__).lower()]
     for field in dataclasses.fields(schedule):
         value = getattr(schedule, field.name)
+        if isinstance(value, int) and value == field.default:
+            continue
         if dataclasses.is_dataclass(value):
             words.append(f"({_spelt(value)})")
         elif value is True:

@@ -26,7 +26,7 @@ class PeakMeter:
 
     def __init__(self, cpu: Processor, dot: Dot) -> None:
         chains = cpu.registers - _SPARE_REGISTERS
-        text = print_module([print_function(_dots_alone(cpu, dot, chains), "peak")])
+        text = print_module([print_function(dots_alone(cpu, dot, chains), "peak")])
         self._code = load([object_code(text, cpu.machine)], "peak")
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
         self._run = prototype(self._code.address)
@@ -46,7 +46,7 @@ class PeakMeter:
         return self._operations / self._least_seconds
 
 
-def _dots_alone(cpu: Processor, dot: Dot, chains: int) -> Function:
+def dots_alone(cpu: Processor, dot: Dot, chains: int) -> Function:
     """Each sum is its own operand too, so nothing is loaded and no product can leave the loop."""
     f, lanes, size = Function(INT32), cpu.lanes(dot.sums), cpu.vector_bytes
     vectors, steps = f.parameter(POINTER), f.parameter(INDEX)
