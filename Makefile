@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 OUTSIDE := .conformance
+MODELS ?= $(wildcard ../shared/models $(HOME)/.cache/nnkiln-yardstick)
 
-.PHONY: demo test lint format docs clean
+.PHONY: demo test lint format docs clean benchmark benchmark-scaling
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
-.PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing
+.PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing conformance-graphs
 
 demo: $(VENV)/has-nnkiln
 	$(BIN)/python -m nnkiln.demo
@@ -29,9 +30,15 @@ docs: $(VENV)/has-test
 	$(BIN)/python scripts/instruction_tables.py
 	$(BIN)/python scripts/onnx_operator_table.py
 
+benchmark: $(VENV)/has-benchmark
+	$(BIN)/python benchmarks/latency.py $(MODELS) $(OPTIONS)
+
+benchmark-scaling: $(VENV)/has-benchmark
+	$(BIN)/python benchmarks/scaling.py $(MODELS) $(OPTIONS)
+
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
-	conformance-ascend-checker conformance-onnx conformance-onnx-convert
+	conformance-ascend-checker conformance-onnx conformance-onnx-convert conformance-graphs
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -56,6 +63,9 @@ conformance-onnx-convert: $(VENV)/has-test
 
 conformance-onnx: $(VENV)/has-test
 	$(BIN)/python conformance/onnx_nodes.py
+
+conformance-graphs: $(VENV)/has-test
+	$(BIN)/python conformance/random_graphs.py
 
 conformance-v0: $(VENV)/has-test
 	NNKILN_TEST_ROUNDS=30 $(BIN)/python -m pytest -q tests/targets/v0/compiler
