@@ -10,8 +10,8 @@ from nnkiln.core.evaluate import evaluate
 from nnkiln.core.text import to_text
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import is_float
-from nnkiln.targets.native import build_image, variable_arrays
 from nnkiln.targets.native.code.machine import host_features, object_code
+from nnkiln.targets.native.compiling import build_image, variable_arrays
 from nnkiln.targets.native.linking import ENTRY
 from nnkiln.targets.native.processors import PROCESSORS, runnable
 from nnkiln.targets.native.runtime.loader import load
@@ -53,6 +53,11 @@ class Guarded:
 
 
 def run_guarded(graph, cpu, arrays):
+    return guarded_call(graph, cpu, arrays)()
+
+
+def guarded_call(graph, cpu, arrays):
+    """Compiles once. Each call starts with the arena and the outputs poisoned."""
     image = build_image(graph, cpu)
     code = load([object_code(image.text, cpu.machine)], ENTRY)
     constant = [image.weights, *arrays]
@@ -61,18 +66,24 @@ def run_guarded(graph, cpu, arrays):
     state = [Guarded.holding(array) for array in variable_arrays(graph, image, {})]
     pool = [pool_for(image.threads)] if image.threads > 1 else []
     io = np.array([memory.address for memory in (*inputs, *outputs, *state)] + pool, np.uintp)
-    run = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(code.address)
-    status = run(weights.address, arena.address, io.ctypes.data)
-    for memory in (weights, arena, *inputs, *outputs, *state):
-        assert (memory.guard == GUARD).all(), "wrote before a buffer"
-    for memory, array in zip((weights, *inputs), constant, strict=True):
-        assert memory.bytes.tobytes() == array.tobytes(), "wrote to an input or the weights"
-    if status:
-        raise ExecutionError(image.failures[status - 1])
-    return [
-        memory.bytes.view(y.dtype).reshape(y.shape).copy()
-        for memory, y in zip(outputs, graph.outputs, strict=True)
-    ]
+
+    def call():
+        for memory in (arena, *outputs):
+            memory.bytes[:] = POISON
+        run = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(code.address)
+        status = run(weights.address, arena.address, io.ctypes.data)
+        for memory in (weights, arena, *inputs, *outputs, *state):
+            assert (memory.guard == GUARD).all(), "wrote before a buffer"
+        for memory, array in zip((weights, *inputs), constant, strict=True):
+            assert memory.bytes.tobytes() == array.tobytes(), "wrote to an input or the weights"
+        if status:
+            raise ExecutionError(image.failures[status - 1])
+        return [
+            memory.bytes.view(y.dtype).reshape(y.shape).copy()
+            for memory, y in zip(outputs, graph.outputs, strict=True)
+        ]
+
+    return call
 
 
 def assert_matches_reference(graph, cpu, arrays, compiled=None):
