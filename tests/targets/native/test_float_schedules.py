@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from nnkiln.ir.graph import constant
 from nnkiln.ir.types import FLOAT32, INT8
 from nnkiln.passes.fusion import fuse
 from nnkiln.targets.native import build_image
@@ -92,3 +93,24 @@ def test_a_batch_that_spills_goes_a_sample_at_a_time(dtype):
     ]
     assert sample_by_sample(graph, replace(cpu, threads=2)) is graph
     assert_matches_reference(graph, cpu, random.arrays)
+
+
+@every_processor
+def test_planes_become_pixels_a_vector_at_a_time(cpu):
+    for channels in (2, 3, 4):
+        random = RandomLayers(channels)
+        b = random.b
+        x = b.transpose(random.input(FLOAT32, (2, channels, 3, 19)), (0, 2, 3, 1))
+        graph = b.graph(b.op("mul", x, random.input(FLOAT32, (channels,))))
+        assert schedules(graph, cpu)[0].within == (3, channels)
+        assert_matches_reference(graph, cpu, random.arrays)
+
+
+def test_a_transposed_convolution_clamps_its_own_sums():
+    random = RandomLayers(4)
+    x = random.input(FLOAT32, (1, 5, 6, 7))
+    weights, bias = (constant(random.values(FLOAT32, shape)) for shape in ((9, 3, 3, 7), 9))
+    y = random.b.op("transpose_conv2d", x, weights, bias, stride=(2, 2))
+    graph = random.b.graph(random.b.op("clamp", y, low=0.0, high=1.0))
+    assert [node.op for node in legalize(graph).nodes][:2] == ["conv2d", "clamp"]
+    assert_matches_reference(graph, host(), random.arrays)

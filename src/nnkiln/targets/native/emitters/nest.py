@@ -86,7 +86,10 @@ def _sites(kernel: Kernel, schedule: NestSchedule, rank: int, cycles: int) -> It
             origin[outer_axis] = counter
         if rank:
             origin[axis] = kernel.tile_start(chunk, schedule.lanes, size)
-        yield Site.along(origin, axis, np.arange(schedule.lanes))
+        inner_axis, inner_size = schedule.within
+        along, within = np.divmod(np.arange(schedule.lanes * inner_size), inner_size)
+        lanes = Site.along(origin, axis, along).lanes + Site.along(origin, inner_axis, within).lanes
+        yield Site(tuple(origin), lanes)
 
 
 def _replaced(origin: Sequence[Index], axis: int, coordinate: Index) -> tuple[Index, ...]:

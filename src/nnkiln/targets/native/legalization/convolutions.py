@@ -113,6 +113,21 @@ def channels_that_are_the_same_everywhere(b: Builder, node: Node) -> Value | Non
     return b.op("add", share(varying, ~is_spread, constant([0], bias.dtype)), once)
 
 
+@RULES.on("clamp")
+def clamp_before_interleaving(b: Builder, node: Node) -> Value | None:
+    """A convolution can clamp its own sums, though its channels then become pixels."""
+    moves, source = [], b.producer(node.inputs[0])
+    while source and source.op in ("reshape", "transpose", "slice"):
+        moves.append(source)
+        source = b.producer(source.inputs[0])
+    if not source or source.op != "conv2d" or all(move.op != "transpose" for move in moves):
+        return None
+    y = b.op("clamp", source.output, **node.attrs)
+    for move in reversed(moves):
+        y = b.op(move.op, y, **move.attrs)
+    return y
+
+
 def _spread_pixel(b: Builder, x: Value) -> Value | None:
     tile = b.producer(x)
     if tile and tile.op == "tile" and tile.inputs[0].shape == (x.shape[0], 1, 1, x.shape[3]):

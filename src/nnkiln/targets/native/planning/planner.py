@@ -24,7 +24,11 @@ from nnkiln.targets.native.planning.placement import (
 )
 from nnkiln.targets.native.planning.repeats import Layer, layer_of
 from nnkiln.targets.native.processors import Processor
-from nnkiln.targets.native.schedules.nest import NestSchedule, schedule_nest
+from nnkiln.targets.native.schedules.nest import (
+    NestSchedule,
+    schedule_nest,
+    with_short_loop_in_lanes,
+)
 from nnkiln.targets.native.views import Buffer, Encoding, Space, View, at_rank, dense_strides
 
 
@@ -219,4 +223,8 @@ def nest_schedule(cpu: Processor, group: Group, reduction: Node | None) -> NestS
     elif reduction:
         lanes = 4 * cpu.lanes(reduction.output.dtype)  # hides the latency of the sum
     axis = reduction.attrs["axis"] if reduction else None
-    return schedule_nest(shape, strides_of(group, len(shape)), lanes, axis)
+    strides = strides_of(group, len(shape))
+    schedule = schedule_nest(shape, strides, lanes, axis)
+    if reduction or any(dtype != FLOAT32 for dtype in stored):
+        return schedule
+    return with_short_loop_in_lanes(schedule, strides, lanes)

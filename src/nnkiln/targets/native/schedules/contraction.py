@@ -122,7 +122,8 @@ def cycles(
         instructions = products * (1 if dot.accumulates else 2) + loads + 2
         latency = 4 if dot.accumulates or is_float(dot.sums) else 1
         weight_bytes = vectors * cpu.vector_bytes
-        room = cpu.l1_bytes // 2 if is_float(dot.sums) else cpu.l1_bytes
+        # The pixels that pass through L1 push out a panel that would just fit.
+        room = cpu.l1_bytes // 2 if is_float(dot.sums) and pixels > 1 else cpu.l1_bytes
         from_l2 = weight_bytes / 24 if weight_bytes * steps > room else 0
         step = max(products / 2, loads / 2, instructions / 5, latency, from_l2) + loads / 50
         # Narrowing takes vectors in pairs.

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from nnkiln.ir.types import Shape
 
+_MOST_CHANNELS_IN_A_LANE = 4
+
 
 @dataclass(frozen=True, slots=True)
 class NestSchedule:
@@ -15,6 +17,7 @@ class NestSchedule:
     loops: tuple[tuple[int, int], ...]  # the axis and the count, outermost first
     lanes: int
     reduction_lanes: int = 1
+    within: tuple[int, int] = (0, 1)  # a short loop further in, of which each lane takes the whole
 
 
 def schedule_nest(
@@ -31,6 +34,21 @@ def schedule_nest(
     if reduced is not None and (not loops or any(steps[reduced] == 1 for steps in strides)):
         return NestSchedule(tuple(loops), 1, _fitted(lanes, shape[reduced]))
     return NestSchedule(tuple(loops), _fitted(lanes, loops[-1][1]) if loops else 1)
+
+
+def with_short_loop_in_lanes(
+    schedule: NestSchedule, strides: Sequence[Shape], lanes: int
+) -> NestSchedule:
+    """Pixels of few channels fill vectors together, where no tensor needs a gather for that."""
+    if len(schedule.loops) < 2:
+        return schedule
+    *outer, (across, count), (axis, size) = schedule.loops
+    patterns = [(steps[across], steps[axis]) for steps in strides]
+    are_dense = all(pattern == (size, 1) or pattern[0] in (0, 1) for pattern in patterns)
+    fits = size <= _MOST_CHANNELS_IN_A_LANE and count >= lanes
+    if not (fits and are_dense and patterns[0] == (size, 1)):
+        return schedule
+    return NestSchedule((*outer, (across, count)), lanes, within=(axis, size))
 
 
 def _fitted(lanes: int, size: int) -> int:
