@@ -9,11 +9,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.ir.graph import Node, Value
-from nnkiln.ir.types import INT16, Array, DType, Shape, is_float, limits
+from nnkiln.ir.types import INT8, INT16, Array, DType, Shape, is_float, limits
 from nnkiln.passes.ranges import CHANNEL_SUMS
 from nnkiln.targets.native.code.builder import Index
+from nnkiln.targets.native.excess import Excess, by_steps, cost, split
 from nnkiln.targets.native.processors import Dot, Processor
 from nnkiln.targets.native.views import Border, Encoding, View
+
+# What is left of the work in 16 bits, where Winograd's algorithm applies.
+_WINOGRAD_SHARE = 0.6
+_SAMPLED_PANELS = 3
+# Another form of the input may cost a copy.
+_MARGIN = 0.95
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +29,7 @@ class Demand:
 
     encoding: Encoding | None  # None if any will do
     border: Border
-    reads_past_end: bool = False  # by less than a word, whose weights there are zero
+    reads_past_end: bool = False  # by less than a chain of steps, whose weights there are zero
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +52,7 @@ class Contraction:
     batched: bool  # whether the sets lie along the result's first axis or along its last
     # Brings the weights into that form, if they are not in it yet.
     transform: Callable[[Array], Array] = np.asarray
+    excess: Excess | None = None  # what the dot product cannot hold of the weights
 
     @property
     def sets(self) -> int:
@@ -85,10 +93,33 @@ def choose_dot(cpu: Processor, node: Node) -> Dot:
     """The fastest dot product that holds the operands exactly."""
     x, weights = node.inputs[:2]
     sums = node.output.dtype
+    faster: list[Dot] = []
     for dot in cpu.dots:
-        if dot.sums == sums and _holds(dot.data, x.dtype) and _weights_fit(node, weights, dot):
-            return dot
+        if dot.sums == sums and _holds(dot.data, x.dtype):
+            if not dot.widening and _weights_fit(node, weights, dot):
+                return _cheapest(cpu, node, dot, faster)
+            faster.append(dot)
     return Dot(sums, sums, sums, accumulates=False)
+
+
+def _cheapest(cpu: Processor, node: Node, fitting: Dot, faster: Sequence[Dot]) -> Dot:
+    """The `faster` ones do not hold all weights, and so have an excess to make up for."""
+    x, weights = node.inputs[:2]
+    if not faster or node.op != "conv2d" or weights.data is None or weights.dtype.itemsize > 1:
+        return fitting
+    _, height, width, depth = weights.shape
+    whole_rows = node.attrs["dilation"][1] == 1 and x.shape[3] == depth
+    run_length, lanes = depth * width if whole_rows else depth, cpu.lanes(fitting.sums)
+    least = height * width * depth // run_length * -(-run_length // fitting.depth) * 1.0
+    is_dense = node.attrs["stride"] == node.attrs["dilation"] == (1, 1) and x.shape[3] == depth
+    if is_dense and (height, width) == (3, 3) and depth >= lanes:
+        least *= _WINOGRAD_SHARE
+    channels = len(weights.data)
+    panel = min(2 * lanes, channels)
+    starts = range(0, channels - panel + 1, max(channels // _SAMPLED_PANELS, panel))
+    sample = weights.data[np.add.outer(starts, range(panel))].astype(INT16)
+    costs = [cost(sample - node.attrs["weight_zp"], run_length, dot) for dot in faster]
+    return faster[int(np.argmin(costs))] if min(costs) < _MARGIN * least else fitting
 
 
 def _holds(stored: DType, dtype: DType) -> bool:
@@ -115,7 +146,7 @@ def demand(cpu: Processor, node: Node) -> Demand:
         # In 16 bits too, values start at 0, where narrowing saturates for free.
         start = 0 if dot.data == INT16 else limits(dot.data)[0]
         encoding = Encoding(dot.data, start - limits(x.dtype)[0])
-    ragged = node.op != "depthwise_conv2d" and _depth_of_input(node) % dot.depth != 0
+    ragged = node.op != "depthwise_conv2d" and _depth_of_input(node) % (dot.depth * dot.chain) != 0
     return Demand(encoding, Border(pad, node.attrs.get("input_zp", 0)), ragged)
 
 
@@ -146,16 +177,24 @@ def convolution(cpu: Processor, node: Node, x: View) -> Contraction:
     (down, across), (gap_down, gap_across) = node.attrs["stride"], node.attrs["dilation"]
     image, row, column, _ = x.strides
     whole_rows = column * gap_across == depth
+    runs = ((height, row * gap_down), (1 if whole_rows else width, column * gap_across))
+    run_length = depth * width if whole_rows else depth
+    weights = weights.reshape(sets, len(bias) // sets, height, width, depth)
+    excess = None
+    if dot.weights == INT8 and (dot.widening or not _weights_fit(node, node.inputs[1], dot)):
+        weights, excess = split(by_steps(weights, run_length, dot), dot)
+        run_length += -run_length % (dot.depth * dot.chain)
     return Contraction(
         dot=dot,
         x=x,
         x_strides=(depth, image, row * down, column * across),
         pixels=node.output.shape[:3],
-        runs=((height, row * gap_down), (1 if whole_rows else width, column * gap_across)),
-        run_length=depth * width if whole_rows else depth,
-        weights=weights.reshape(sets, len(bias) // sets, height, width, depth),
+        runs=runs,
+        run_length=run_length,
+        weights=weights,
         bias=bias.reshape(sets, -1),
         batched=False,
+        excess=excess,
     )
 
 

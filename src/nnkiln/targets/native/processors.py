@@ -21,6 +21,9 @@ class Dot:
 
     `intrinsics` names the instruction for each vector size in bytes. At any other size, the
     portable definition in `primitives` stands in for it.
+
+    If there is a `widening` instruction, the first only sums pairs, in 16 bits. That is exact for
+    small weights alone (see `excess`). The pairs of a `chain` of steps are added before widening.
     """
 
     data: DType
@@ -29,6 +32,12 @@ class Dot:
     depth: int = 1
     accumulates: bool = True  # otherwise an addition follows, which takes a register too
     intrinsics: Mapping[int, str] = field(default_factory=dict)
+    widening: Mapping[int, str] = field(default_factory=dict)
+    chain: int = 1
+
+    def step_cost(self, chain: int) -> float:
+        """Against a product and an addition. Measured on Zen 3."""
+        return 0.9 + 0.8 / chain if self.widening else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +76,8 @@ class Processor:
     dots: tuple[Dot, ...]  # the fastest first
     narrows: tuple[Narrow, ...]
     float_mode: FloatMode
+    # By size: picks bytes within each block of 16, and gives 0 for a negative index.
+    shuffles: Mapping[int, str] = field(default_factory=dict)
     has_fma: bool = True
     has_rounding: bool = True  # floor and rint
     strict: bool = False  # whether floats keep subnormals, and NaN stays where it belongs
@@ -88,6 +99,9 @@ class Processor:
             dots=tuple(replace(dot, intrinsics={}) for dot in self.dots),
             narrows=tuple(replace(narrow, intrinsics={}) for narrow in self.narrows),
             float_mode=actual.float_mode,
+            shuffles={
+                size: name for size, name in actual.shuffles.items() if size in self.shuffles
+            },
             has_fma=self.has_fma and actual.has_fma,
             has_rounding=self.has_rounding and actual.has_rounding,
         )
@@ -102,7 +116,6 @@ def _vnni(name: str) -> dict[int, str]:
 
 
 _FMA = Dot(FLOAT32, FLOAT32, FLOAT32)
-# pmaddubsw would be faster still, but it saturates, and so is not exact.
 _PMADDWD = Dot(
     INT16,
     INT16,
@@ -110,6 +123,15 @@ _PMADDWD = Dot(
     depth=2,
     accumulates=False,
     intrinsics=_x86("sse2.pmadd.wd", "pmadd.wd") | {64: "x86.avx512.pmaddw.d.512"},
+)
+_PMADDUBSW = Dot(
+    UINT8,
+    INT8,
+    INT32,
+    depth=4,
+    accumulates=False,
+    intrinsics={32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"},
+    widening=_PMADDWD.intrinsics,
 )
 _VNNI_DOTS = (
     _FMA,
@@ -142,8 +164,9 @@ _AVX2 = replace(
     machine=replace(_X86_64.machine, cpu="x86-64-v3"),
     needs=frozenset({"avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}),
     vector_bytes=32,
-    dots=(_FMA, _PMADDWD),
+    dots=(_FMA, *(replace(_PMADDUBSW, chain=chain) for chain in (4, 2, 1)), _PMADDWD),
     narrows=(*_SSE2_PACKS, Narrow(INT32, UINT16, _x86("sse41.packusdw", "packusdw"))),
+    shuffles={32: "x86.avx2.pshuf.b"},
     has_fma=True,
     has_rounding=True,
 )
@@ -154,6 +177,7 @@ _AVX512 = replace(
     needs=_AVX2.needs | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
     vector_bytes=64,
     registers=32,
+    shuffles={**_AVX2.shuffles, 64: "x86.avx512.pshuf.b.512"},
     l2_bytes=1 << 20,
 )
 _NEON = Processor(

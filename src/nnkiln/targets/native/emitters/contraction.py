@@ -14,8 +14,9 @@ from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.elementwise import finish
+from nnkiln.targets.native.emitters.excess import each_excess_step, excess_steps
 from nnkiln.targets.native.emitters.kernel import ALIGNMENT, Kernel, Site
-from nnkiln.targets.native.emitters.primitives import dot, packing_order
+from nnkiln.targets.native.emitters.primitives import chained_dot, packing_order
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.problems import Contraction
 from nnkiln.targets.native.schedules.contraction import ContractionSchedule
@@ -219,15 +220,27 @@ def _accumulate(
         word = f.load(base, corner * stored.itemsize, kind.sums)
         return word.splat(lanes).view(kind.data)
 
+    def add(along: Index, columns: Sequence[Sequence[Reg]]) -> None:
+        """Each column has the weights of one vector, for a chain of steps."""
+        for row, corner in zip(sums, corners, strict=True):
+            pixel = [data(corner + along + link * kind.depth) for link in range(len(columns[0]))]
+            for total, column in zip(row, columns, strict=True):
+                total.set(chained_dot(kernel.cpu, kind, total.get(), pixel, column))
+
     # Unrolling the innermost loop was no faster on Zen 3, and is slower to compile.
-    with kernel.loops([*counts, run_steps]) as (*taps, step):
+    with kernel.loops([*counts, run_steps // kind.chain]) as (*taps, chain):
+        step = chain * kind.chain
         along = weighted_sum(taps, [stride for _, stride in problem.runs]) + step * kind.depth
         number = weighted_sum(taps, (counts[1], 1)) * run_steps + step
-        columns = [weights(place, number, v) for v in vectors]
-        for row, corner in zip(sums, corners, strict=True):
-            pixel = data(corner + along)
-            for total, column in zip(row, columns, strict=True):
-                total.set(dot(kernel.cpu, kind, total.get(), pixel, column))
+        steps = [number + link for link in range(kind.chain)]
+        add(along, [[weights(place, n, v) for n in steps] for v in vectors])
+    panel = place.panel
+    firsts = panel.first + panel.width * np.arange(panel.count)
+    starts = np.add.outer(problem.channels * np.arange(problem.sets), firsts).reshape(-1, 1)
+    if again := excess_steps(problem, starts + panel.channels, lanes):
+        number = place.weight_set * panel.count + place.number
+        with each_excess_step(kernel, again, number, lanes) as (along, columns):
+            add(along, [[column] for column in columns])
     return sums
 
 

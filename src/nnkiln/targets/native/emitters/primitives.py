@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnkiln.ir.types import INT32, Array, DType, is_float, limits
+from nnkiln.ir.types import INT16, INT32, Array, DType, is_float, limits
 from nnkiln.targets.native.code.builder import Reg, join
 from nnkiln.targets.native.processors import Dot, Narrow, Processor
 
@@ -28,6 +28,21 @@ def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
         return result if kind.accumulates else sums + result
     for step in range(kind.depth):
         sums = multiply_add(cpu, _part(data, step, kind), _part(weights, step, kind), sums)
+    return sums
+
+
+def chained_dot(
+    cpu: Processor, kind: Dot, sums: Reg, data: Sequence[Reg], weights: Sequence[Reg]
+) -> Reg:
+    """Several steps, whose pairs are added up in 16 bits if the instruction gives those."""
+    f, size = sums.function, sums.lanes * sums.dtype.itemsize
+    steps = list(zip(data, weights, strict=True))
+    if kind.widening and (intrinsic := kind.intrinsics.get(size)):
+        first, *rest = (f.pure("machine", INT16, 2 * sums.lanes, step, intrinsic) for step in steps)
+        operands = (sum(rest, first), first.like(1))
+        return sums + f.pure("machine", sums.dtype, sums.lanes, operands, kind.widening[size])
+    for step in steps:
+        sums = dot(cpu, kind, sums, *step)
     return sums
 
 

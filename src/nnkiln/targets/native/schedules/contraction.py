@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from nnkiln.ir.types import INT8, DType, Shape, is_float, limits
+from nnkiln.targets.native.excess import cost_again
 from nnkiln.targets.native.problems import Contraction
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.schedules.sharing import shared_loop, shares_for
@@ -104,6 +105,8 @@ def _candidates(
             for pixels in range(1, most + 1):
                 # Beside the sums: the weights, unless each is used once, a pixel and a product.
                 others = (vectors if pixels > 1 else 0) + 1 + (not dot.accumulates)
+                if dot.widening:  # the same for each step of a chain, and a vector of ones
+                    others = dot.chain * (vectors if pixels > 1 else 1) + 4
                 if pixels * vectors + others <= cpu.registers:
                     yield ContractionSchedule(
                         pixels, vectors, lanes, wraps, 1, dot.weights, permutes
@@ -125,11 +128,18 @@ def cycles(
         # The pixels that pass through L1 push out a panel that would just fit.
         room = cpu.l1_bytes // 2 if is_float(dot.sums) and pixels > 1 else cpu.l1_bytes
         from_l2 = weight_bytes / 24 if weight_bytes * steps > room else 0
-        step = max(products / 2, loads / 2, instructions / 5, latency, from_l2) + loads / 50
+        work = products * dot.step_cost(dot.chain)
+        step = max(work / 2, loads / 2, instructions / 5, latency, from_l2) + loads / 50
         # Narrowing takes vectors in pairs.
         epilogue = pixels * (vectors + vectors % 2 * 0.3) * (1 if is_float(dot.sums) else 3)
+        again = min(_excess_per_channel(problem) * vectors * schedule.lanes, steps)
+        epilogue += again * products * cost_again(dot) / 2
         total += count * (steps * step + epilogue + pixels * scattered + 8)
     return total * schedule.tiles(problem)
+
+
+def _excess_per_channel(problem: Contraction) -> float:
+    return len(problem.excess.steps) / problem.bias.size if problem.excess else 0
 
 
 def _block(cpu: Processor, problem: Contraction, schedule: ContractionSchedule) -> int:
