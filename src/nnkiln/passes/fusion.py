@@ -6,7 +6,7 @@ is elementwise and has the anchor's shape, or for what goes into a reduction, it
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nnkiln.core.ops import OPS, Kind
@@ -28,7 +28,8 @@ def anchor_of(body: Graph) -> Node | None:
     return next((node for node in body.nodes if OPS[node.op].kind in ANCHORS), None)
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, apart: Callable[[Node], bool] = lambda _: False) -> Graph:
+    """What is faster `apart` does not follow an anchor in its group."""
     consumers = graph.consumers()
     # Reading a value outside the graph is like reading it in no group at all.
     outside = Node("outside", (), ())
@@ -41,18 +42,18 @@ def fuse(graph: Graph) -> Graph:
         if OPS[node.op].kind in ANCHORS:
             groups[node] = _Group([node], node)
         if (group := groups.get(node)) and group.nodes[-1] is node:
-            _absorb_producers(group, finished, consumers, order)
+            _absorb_producers(group, finished, consumers, order, any(map(apart, group.nodes)))
             finished[node.output] = group
     nodes = [
-        _composite(finished[node.output], order) if node in groups else _with_fused_subgraphs(node)
+        _composite(finished[node.output], order) if node in groups else _fused_within(node, apart)
         for node in graph.nodes
         if node not in groups or node.output in finished
     ]
     return replace(graph, nodes=tuple(nodes))
 
 
-def _with_fused_subgraphs(node: Node) -> Node:
-    fused = {name: fuse(graph) for name, graph in node.subgraphs().items()}
+def _fused_within(node: Node, apart: Callable[[Node], bool]) -> Node:
+    fused = {name: fuse(graph, apart) for name, graph in node.subgraphs().items()}
     return replace(node, attrs={**node.attrs, **fused})
 
 
@@ -90,6 +91,7 @@ def _absorb_producers(
     finished: dict[Value, _Group],
     consumers: Mapping[Value, Sequence[Node]],
     order: Mapping[Node, int],
+    apart: bool,
 ) -> None:
     """Take in the groups that only this one reads. Of several anchors, the latest wins."""
     members = set(group.nodes)
@@ -98,7 +100,7 @@ def _absorb_producers(
         value = producers[producer]
         if (
             all(reader in members and _reads_in_step(reader, value) for reader in consumers[value])
-            and not (group.anchor and producer.anchor)
+            and not (producer.anchor and (group.anchor or apart))
             and len(group.nodes) + len(producer.nodes) <= _LARGEST_GROUP
         ):
             group.nodes[:0] = producer.nodes

@@ -18,6 +18,7 @@ from nnkiln.passes.simplification import simplify
 from nnkiln.passes.unit_axes import sink_unit_reshapes
 from nnkiln.targets.native import processors
 from nnkiln.targets.native.code.compiler import Compiler
+from nnkiln.targets.native.emitters.tables import is_shuffled
 from nnkiln.targets.native.legalization import legalize
 from nnkiln.targets.native.linking import Image, link
 from nnkiln.targets.native.planning import Action, Observer, plan_actions, variables_of
@@ -79,7 +80,9 @@ def build_image(
     instrument: Instrument | None = None,
 ) -> Image:
     graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
-    actions = plan_actions(fuse(sample_by_sample(graph, cpu)), cpu, on_kernel)
+    # Shuffles need full vectors of bytes, and more registers than an epilogue has to spare.
+    fused = fuse(sample_by_sample(graph, cpu), apart=lambda node: is_shuffled(cpu, node))
+    actions = plan_actions(fused, cpu, on_kernel)
     actions = instrument(actions, on_kernel) if instrument else actions
     flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
     return link(actions, tuple(variables_of(graph)), flush, len(graph.inputs) + len(graph.outputs))

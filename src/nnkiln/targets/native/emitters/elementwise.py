@@ -8,13 +8,14 @@ from collections.abc import Callable
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.types import BOOL, INT16, INT32, INT64, UINT8, is_float, is_integer, limits
-from nnkiln.targets.native.code.builder import Reg, join
+from nnkiln.ir.types import BOOL, INT32, INT64, is_float, is_integer, limits
+from nnkiln.targets.native.code.builder import Reg
 from nnkiln.targets.native.emitters import maths
 from nnkiln.targets.native.emitters.integers import Pending
 from nnkiln.targets.native.emitters.kernel import Kernel, Site
 from nnkiln.targets.native.emitters.rescale import rescale
-from nnkiln.targets.native.emitters.scope import Element, Group, Rule, Scope, decoded, plain
+from nnkiln.targets.native.emitters.scope import Element, Group, Rule, Scope
+from nnkiln.targets.native.emitters.tables import table
 
 
 def scope_at(kernel: Kernel, group: Group, site: Site) -> Scope:
@@ -148,26 +149,6 @@ def _arithmetic_right_shift(scope: Scope, node: Node) -> Reg:
     return (x >> count) + last_out.where(count > 0, 0)
 
 
-def _table(scope: Scope, node: Node) -> Element:
-    x = node.inputs[0]
-    position = scope.pending(x).plus(-limits(x.dtype)[0])
-    if x.dtype != INT16:
-        return _entries(scope, node, position.settled(scope.cpu, UINT8))
-    wide = position.settled(scope.cpu, INT32)
-    entries = (_entries(scope, node, (wide >> 7) + step) for step in (0, 1))
-    below, above = (plain(scope.cpu, entry, INT32) for entry in entries)
-    return (below << 7) + (above - below) * (wide & 127)
-
-
-def _entries(scope: Scope, node: Node, positions: Reg) -> Element:
-    kernel, table = scope.kernel, node.inputs[1]
-    indices = [position.index for position in positions.split(1)]
-    if table.data is not None:
-        return join([kernel.constant(table.data, Site.along([i], 0, [0])) for i in indices])
-    view = scope.group.operands[table]
-    return decoded(view, join([kernel.load(view, Site.along([i], 0, [0])) for i in indices]))
-
-
 RULES: dict[str, Rule] = {
     "abs": _direct(maths.absolute),
     "add": _add,
@@ -212,6 +193,6 @@ RULES: dict[str, Rule] = {
     "sin": _with_kernel(maths.sin),
     "sqrt": _direct(lambda x: x.unary("sqrt")),
     "sub": _direct(operator.sub),
-    "table": _table,
+    "table": table,
     "tanh": _maths(maths.tanh),
 }

@@ -16,6 +16,7 @@ from nnkiln.targets.native.emitters.border import emit_border
 from nnkiln.targets.native.emitters.kernel import Kernel
 from nnkiln.targets.native.emitters.nest import emit_elementwise, emit_reduction
 from nnkiln.targets.native.emitters.scope import Group
+from nnkiln.targets.native.emitters.tables import is_shuffled
 from nnkiln.targets.native.planning.placement import (
     choose_homes,
     meets,
@@ -218,7 +219,8 @@ def nest_schedule(cpu: Processor, group: Group, reduction: Node | None) -> NestS
     # Enough lanes to fill a vector with the narrowest type, unless they are looked up one by one.
     stored = [view.encoding.dtype for view in (group.destination, *group.operands.values())]
     lanes = max(cpu.lanes(dtype) for dtype in stored)
-    if len(group.nodes) > 8 or any(node.op == "table" for node in group.nodes):
+    by_lane = any(node.op == "table" and not is_shuffled(cpu, node) for node in group.nodes)
+    if len(group.nodes) > 8 or by_lane:
         lanes = cpu.lanes(FLOAT32)
     elif reduction:
         lanes = 4 * cpu.lanes(reduction.output.dtype)  # hides the latency of the sum
