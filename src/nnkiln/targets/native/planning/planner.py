@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from nnkiln.ir.graph import Graph, Node, Origin, Value
-from nnkiln.ir.types import FLOAT32, Shape
+from nnkiln.ir.types import FLOAT32, Shape, is_integer
 from nnkiln.targets.native import problems
 from nnkiln.targets.native.code.llvm_text import Printed, print_function
 from nnkiln.targets.native.constants import Piece
@@ -227,6 +227,7 @@ def nest_schedule(cpu: Processor, group: Group, reduction: Node | None) -> NestS
     axis = reduction.attrs["axis"] if reduction else None
     strides = strides_of(group, len(shape))
     schedule = schedule_nest(shape, strides, lanes, axis)
-    if reduction or any(dtype != FLOAT32 for dtype in stored):
+    is_narrow = not by_lane and all(is_integer(dtype) and dtype.itemsize <= 2 for dtype in stored)
+    if reduction or not (is_narrow or all(dtype == FLOAT32 for dtype in stored)):
         return schedule
     return with_short_loop_in_lanes(schedule, strides, lanes)
