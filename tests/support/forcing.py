@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from nnkiln.targets.native import winograd
+from nnkiln.targets.native import samples, winograd
 from nnkiln.targets.native.planning import arithmetic, planner
 from nnkiln.targets.native.schedules import contraction, sharing, window
 from nnkiln.targets.native.schedules import winograd as winograd_schedules
@@ -26,31 +26,27 @@ def random_schedules(*seed):
         *((module, "min", chooser.any_of) for module in (contraction, window, winograd_schedules)),
         (winograd_schedules, "cycles", chooser.winograd_cycles),
         (winograd_schedules, "schedule_contraction", chooser.contraction),
-        (arithmetic, "schedule_contraction", chooser.afresh(chooser.contraction)),
-        (arithmetic, "schedule_winograd", chooser.afresh(chooser.winograd)),
-        (arithmetic, "schedule_window", chooser.afresh(chooser.window)),
-        (planner, "schedule_nest", chooser.afresh(chooser.nest)),
+        (arithmetic, "schedule_contraction", chooser.direct),
+        (arithmetic, "schedule_winograd", chooser.winograd),
+        (arithmetic, "schedule_window", chooser.window),
+        (planner, "schedule_nest", chooser.nest),
+        (samples, "_LEAST_BYTES_KEPT_PER_BYTE_COPIED", 0),
         *((module, "shared_loop", chooser.shared_loop) for module in (contraction, sharing)),
     ]
     with ExitStack() as stack:
-        for module, name, function in replacements:
-            stack.enter_context(mock.patch.object(module, name, function, create=name == "min"))
+        for module, name, new in replacements:
+            stack.enter_context(mock.patch.object(module, name, new, create=name == "min"))
         yield
 
 
 class _Chooser:
     def __init__(self, seed):
-        self.seeds, self.rng = np.random.SeedSequence(seed), np.random.default_rng(seed)
+        self.seed, self.rng = seed, np.random.default_rng(seed)
         self.schedule_nest = planner.schedule_nest
 
-    def afresh(self, choose):
-        """So that the draws for one kernel's threads do not change the next kernel's schedule."""
-
-        def reseeded(*arguments):
-            self.rng = np.random.default_rng(*self.seeds.spawn(1))
-            return choose(*arguments)
-
-        return reseeded
+    def reseed(self, *sizes):
+        """By the kernel alone, since threads change which others there are, and what they draw."""
+        self.rng = np.random.default_rng([*self.seed, *sizes])
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
@@ -68,6 +64,10 @@ class _Chooser:
         """The direct convolution mostly loses. Winograd's own products are the batched ones."""
         return 0 if problem.batched else self.pick([0, np.inf, np.inf, np.inf])
 
+    def direct(self, cpu, problem, *rest):
+        self.reseed(*problem.pixels, problem.channels, problem.steps)
+        return self.contraction(cpu, problem, *rest)
+
     def contraction(self, cpu, problem, *rest):
         schedule = contraction.schedule_contraction(cpu, problem, *rest)
         block = self.pick([1, int(self.rng.integers(schedule.tiles(problem))) + 1])
@@ -75,6 +75,7 @@ class _Chooser:
         return replace(schedule, block=block, permutes=permutes)
 
     def winograd(self, cpu, node, direct, *rest):
+        self.reseed(*direct.x.shape, direct.channels)
         schedule = winograd_schedules.schedule_winograd(cpu, node, direct, *rest)
         if schedule is None:
             return None
@@ -83,12 +84,14 @@ class _Chooser:
         products = self.contraction(cpu, problem, [results.strides])
         return replace(schedule, block=block, products=products)
 
-    def window(self, *arguments):
-        schedule = window.schedule_window(*arguments)
+    def window(self, cpu, problem, *rest):
+        self.reseed(*problem.x.shape, *problem.kernel)
+        schedule = window.schedule_window(cpu, problem, *rest)
         fold = self.pick([schedule.fold, int(self.rng.integers(schedule.fold)) + 1])
         unrolled = schedule.unrolled and self.pick([True, False])
         return replace(schedule, fold=fold, unrolled=unrolled)
 
     def nest(self, shape, strides, lanes, *rest):
+        self.reseed(*shape)
         lanes = self.pick([lanes, lanes, 1, 2, 4, 8, 16, 32])
         return self.schedule_nest(shape, strides, lanes, *rest)

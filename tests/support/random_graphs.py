@@ -50,7 +50,8 @@ OTHER_STEPS = {
     "looked_up": 3,
     "overwritten": 2,
     "in_another_order": 5,
-    "repeated": 6,
+    "shuffled_channels_first": 2,
+    "repeated": 8,
 }
 STEPS = IMAGE_LAYERS | ORDERLESS_STEPS | OTHER_STEPS
 
@@ -79,29 +80,31 @@ class RandomGraphs(RandomLayers):
         super().__init__(*seed)
         # Weights are drawn apart from the structure, so that a layer can come again with new ones.
         (self.numbers,) = self.rng.spawn(1)
-        self.tensors = []
+        self.tensors, self.outputs = [], []
 
     def graph(self):
         sides = (self.pick([1, 2, 3, 4, 5, 6, 7, 9]) for _ in range(2))
-        shape = (self.pick([1, 1, 1, 2]), *sides, self.pick(CHANNELS[:14]))
+        shape = (self.pick([1, 1, 1, 2, 3]), *sides, self.pick(CHANNELS[:14]))
         self.tensors.append(self.input(self.pick([FLOAT32] * 4 + [INT8] * 3 + [UINT8]), shape))
         ends = []
         for _ in range(self.between(2, 4)):
             x = self.pick([self.tensors[-1]] * 4 + [self.pick(self.tensors)])
             ends = [*(end for end in ends if end is not x), self.grown(x, STEPS)]
-        extra = [self.pick(self.tensors) for _ in range(self.pick([0, 0, 1, 2]))]
-        return self.b.graph(*ends, *extra)
+        inner = [node.output for node in self.b.graph(*ends).nodes]
+        for _ in range(self.pick([0, 0, 1, 2])):
+            self.outputs.append(self.pick(self.pick([self.tensors, inner or ends])))
+        return self.b.graph(*ends, *self.outputs)
 
     def grown(self, x, steps):
         """Steps that come out too large, or do not apply, are drawn again."""
         names = [name for name, weight in steps.items() for _ in range(weight)]
         while True:
-            name, known = self.pick(names), len(self.tensors)
+            name, tensors, outputs = self.pick(names), self.tensors[:], self.outputs[:]
             y = getattr(self, name)(self.as_rank(x, 4) if name in IMAGE_LAYERS else x)
             if y is not None and y.type.size <= max(MOST_ELEMENTS, x.type.size):
                 self.tensors.append(y)
                 return y
-            del self.tensors[known:]
+            self.tensors, self.outputs = tensors, outputs
 
     def values(self, dtype, shape):
         structure, self.rng = self.rng, self.numbers
@@ -308,8 +311,8 @@ class RandomGraphs(RandomLayers):
         multiples = tuple(self.pick([1, 1, 2]) for _ in x.shape)
         return self.pick([self.mirrored_in_place(x), self.b.op("tile", x, multiples=multiples)])
 
-    def shuffled(self, x):
-        axis = self.pick([self.axis(x), int(np.argmax(x.shape))])
+    def shuffled(self, x, axis=None):
+        axis = self.axis(x) if axis is None else axis
         groups = self.divisor(x.shape[axis])
         parts = (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
         order = (*range(axis), axis + 1, axis, *range(axis + 2, len(parts)))
@@ -429,8 +432,13 @@ class RandomGraphs(RandomLayers):
         back = np.argsort(order).tolist()
         return self.b.transpose(y, back) if len(y.shape) == len(order) else y
 
+    def shuffled_channels_first(self, x):
+        y = self.b.transpose(self.as_rank(x, 4), (0, 3, 1, 2))
+        y = self.b.op("concat", y, self.scaled(y), axis=1) if self.between(0, 1) else y
+        return self.b.transpose(self.shuffled(y, 1), (0, 2, 3, 1))
+
     def repeated(self, x):
-        """One step twice, with new weights or equal ones, in a row if it keeps the type."""
+        """One step twice, with new weights or equal ones, in a row or side by side."""
         steps = self.pick(
             [IMAGE_LAYERS, IMAGE_LAYERS, ORDERLESS_STEPS | {"multiplied": 8, "converted": 8}]
         )
@@ -440,7 +448,10 @@ class RandomGraphs(RandomLayers):
         first = self.grown(x, steps)
         for each, state in zip(generators, states, strict=True):
             each.bit_generator.state = state
-        if first.type == x.type:
+        if first.type == x.type and self.between(0, 1):
             return self.grown(first, steps)
         second = self.grown(other, steps)
-        return self.arithmetic("sub", first, second) if first.type == second.type else second
+        if first.type == second.type and self.between(0, 1):
+            return self.b.op("concat", first, second, axis=self.axis(first))
+        self.outputs.append(first)
+        return second

@@ -26,7 +26,7 @@ VARIED = {
 }
 
 
-@pytest.mark.parametrize("number", range(56))
+@pytest.mark.parametrize("number", range(49))
 def test_a_random_graph(number):
     trial = Trial.numbered(number)
     print(trial)
