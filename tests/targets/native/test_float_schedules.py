@@ -7,6 +7,7 @@ import pytest
 from nnkiln.ir.graph import constant
 from nnkiln.ir.types import FLOAT32, INT8
 from nnkiln.passes.fusion import fuse
+from nnkiln.passes.repetitions import broadcast_repetitions
 from nnkiln.targets.native import build_image
 from nnkiln.targets.native.legalization import legalize
 from nnkiln.targets.native.planning import plan_actions
@@ -113,4 +114,18 @@ def test_a_transposed_convolution_clamps_its_own_sums():
     y = random.b.op("transpose_conv2d", x, weights, bias, stride=(2, 2))
     graph = random.b.graph(random.b.op("clamp", y, low=0.0, high=1.0))
     assert [node.op for node in legalize(graph).nodes][:2] == ["conv2d", "clamp"]
+    assert_matches_reference(graph, host(), random.arrays)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, INT8], ids=str)
+def test_repeated_rows_are_read_where_they_lie(dtype):
+    random = RandomLayers(5)
+    b = random.b
+    attrs = {"scale": (4, 2, 4, 2), "offset": (-1, -1), "border": (1, 1)}
+    y = b.op("resize", random.input(dtype, (2, 3, 5, 9)), mode="nearest", **attrs)
+    for shape in ((2, 6, 10, 9), (2, 1, 1, 9), (6, 1, 1), (9,)):
+        y = b.op("add", b.cast(y, FLOAT32), random.input(FLOAT32, shape))
+    graph = b.graph(b.op("sub", y, constant(random.values(FLOAT32, (6, 10, 1)))))
+    nodes = broadcast_repetitions(fuse(legalize(graph))).nodes
+    assert [node.output.shape for node in nodes if node.op == "composite"] == [(2, 3, 2, 10, 9)]
     assert_matches_reference(graph, host(), random.arrays)

@@ -14,6 +14,7 @@ from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array, is_float
 from nnkiln.passes.constant_folding import fold_constants
 from nnkiln.passes.fusion import fuse
+from nnkiln.passes.repetitions import broadcast_repetitions
 from nnkiln.passes.simplification import simplify
 from nnkiln.passes.unit_axes import sink_unit_reshapes
 from nnkiln.targets.native import processors
@@ -82,7 +83,7 @@ def build_image(
     graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
     # Shuffles need full vectors of bytes, and more registers than an epilogue has to spare.
     fused = fuse(sample_by_sample(graph, cpu), apart=lambda node: is_shuffled(cpu, node))
-    actions = plan_actions(fused, cpu, on_kernel)
+    actions = plan_actions(broadcast_repetitions(fused), cpu, on_kernel)
     actions = instrument(actions, on_kernel) if instrument else actions
     flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
     return link(actions, tuple(variables_of(graph)), flush, len(graph.inputs) + len(graph.outputs))
