@@ -22,6 +22,7 @@ from nnkiln.targets.native.code.compiler import Compiler
 from nnkiln.targets.native.emitters.tables import is_shuffled
 from nnkiln.targets.native.legalization import legalize
 from nnkiln.targets.native.linking import Image, link
+from nnkiln.targets.native.pairing import pair_channels
 from nnkiln.targets.native.planning import Action, Observer, plan_actions, variables_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
@@ -81,6 +82,7 @@ def build_image(
     instrument: Instrument | None = None,
 ) -> Image:
     graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
+    graph = pair_channels(graph, cpu)
     # Shuffles need full vectors of bytes, and more registers than an epilogue has to spare.
     fused = fuse(sample_by_sample(graph, cpu), apart=lambda node: is_shuffled(cpu, node))
     actions = plan_actions(broadcast_repetitions(fused), cpu, on_kernel)

@@ -21,6 +21,7 @@ _WINOGRAD_SHARE = 0.6
 _SAMPLED_PANELS = 3
 # Another form of the input may cost a copy.
 _MARGIN = 0.95
+_HOPELESS = 1.15
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,8 +119,13 @@ def _cheapest(cpu: Processor, node: Node, fitting: Dot, faster: Sequence[Dot]) -
     panel = min(2 * lanes, channels)
     starts = range(0, channels - panel + 1, max(channels // _SAMPLED_PANELS, panel))
     sample = weights.data[np.add.outer(starts, range(panel))].astype(INT16)
-    costs = [cost(sample - node.attrs["weight_zp"], run_length, dot) for dot in faster]
-    return faster[int(np.argmin(costs))] if min(costs) < _MARGIN * least else fitting
+    best, hopeless, least = fitting, _HOPELESS * least, _MARGIN * least
+    for dot in reversed(faster):
+        if (found := cost(sample - node.attrs["weight_zp"], run_length, dot)) < least:
+            best, least = dot, found
+        elif found > hopeless:  # The next holds even less.
+            break
+    return best
 
 
 def _holds(stored: DType, dtype: DType) -> bool:
