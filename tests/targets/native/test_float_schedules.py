@@ -129,3 +129,13 @@ def test_repeated_rows_are_read_where_they_lie(dtype):
     nodes = broadcast_repetitions(fuse(legalize(graph))).nodes
     assert [node.output.shape for node in nodes if node.op == "composite"] == [(2, 3, 2, 10, 9)]
     assert_matches_reference(graph, host(), random.arrays)
+
+
+def test_images_beyond_the_caches_are_prefetched():
+    random = RandomLayers(6)
+    x = random.input(FLOAT32, (1, 21, 23, 12))
+    graph = random.b.graph(random.weighted("conv2d", x, (43, 1, 1, 12), 43, {}))
+    small_caches = replace(host(), l2_bytes=1 << 10)
+    assert "llvm.prefetch" not in build_image(graph, host()).text
+    assert "llvm.prefetch" in build_image(graph, small_caches).text
+    assert_matches_reference(graph, small_caches, random.arrays)

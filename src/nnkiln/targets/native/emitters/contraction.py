@@ -19,10 +19,12 @@ from nnkiln.targets.native.emitters.kernel import ALIGNMENT, Kernel, Site
 from nnkiln.targets.native.emitters.primitives import chained_dot, packing_order
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.problems import Contraction
-from nnkiln.targets.native.schedules.contraction import ContractionSchedule
+from nnkiln.targets.native.schedules.contraction import ContractionSchedule, is_far
 from nnkiln.targets.native.views import View
 
 Pixel: TypeAlias = Sequence[Index]  # image, row, column
+
+_PAGE = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,8 @@ def emit_contraction(
             with numbers as number, f.loop(in_block) as tile:
                 pixels = _pixels(kernel, problem, schedule, first_tile + tile)
                 place = _Place(weight_set, panel, number, tile, pixels)
+                if not (problem.batched or panel.first) and schedule.block == 1:
+                    _prefetch_pixels(kernel, problem, group.destination, place)
                 sums = _accumulate(kernel, problem, schedule, place, weights)
                 _finish(kernel, group, anchor, problem, place, sums)
 
@@ -81,6 +85,21 @@ class _Place:
     @property
     def channel(self) -> Index:
         return self.number * self.panel.width + self.panel.first
+
+
+def _prefetch_pixels(kernel: Kernel, problem: Contraction, result: View, place: _Place) -> None:
+    """Tensors in main memory are asked for a page ahead. Each panel does a part of that."""
+    images = [(result, result.strides[:3])]
+    if problem.runs[0][0] == 1:
+        images.append((problem.x, problem.x_strides[1:]))
+    for view, strides in images:
+        size = view.encoding.dtype.itemsize
+        tile_bytes = len(place.pixels) * strides[2] * size
+        if is_far(kernel.cpu, view) and 0 < tile_bytes <= _PAGE:
+            part = -(-tile_bytes // place.panel.count)
+            ahead = weighted_sum(place.pixels[0], strides) * size + place.number * part + _PAGE
+            for line in range(0, part, ALIGNMENT):
+                kernel.f.prefetch(kernel.pointer(view), ahead + line)
 
 
 def _panels(problem: Contraction, schedule: ContractionSchedule, stored: DType) -> list[_Panel]:

@@ -87,6 +87,11 @@ def with_threads(
     return replace(schedule, shared=shared, shares=min(shares, counts[shared]), shared_cycles=work)
 
 
+def is_far(cpu: Processor, view: View) -> bool:
+    """Whether a float tensor is too large to count on any cache."""
+    return is_float(view.dtype) and view.buffer.nbytes > 8 * cpu.l2_bytes
+
+
 def _evenly_spaced(sizes: Shape, strides: Shape) -> bool:
     axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
     return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
