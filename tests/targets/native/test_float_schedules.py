@@ -131,11 +131,12 @@ def test_repeated_rows_are_read_where_they_lie(dtype):
     assert_matches_reference(graph, host(), random.arrays)
 
 
-def test_images_beyond_the_caches_are_prefetched():
+@pytest.mark.parametrize(("side", "depth"), [(1, 12), (3, 24)], ids=["direct", "winograd"])
+def test_images_beyond_the_caches_are_prefetched(side, depth):
     random = RandomLayers(6)
-    x = random.input(FLOAT32, (1, 21, 23, 12))
-    graph = random.b.graph(random.weighted("conv2d", x, (43, 1, 1, 12), 43, {}))
-    small_caches = replace(host(), l2_bytes=1 << 10)
-    assert "llvm.prefetch" not in build_image(graph, host()).text
+    x = random.input(FLOAT32, (1, 34, 35, depth))
+    graph = random.b.graph(random.weighted("conv2d", x, (43, side, side, depth), 43, {}))
+    small_caches = replace(host(), l2_bytes=4 << 10)
+    assert "llvm.prefetch" not in build_image(graph, replace(host(), l2_bytes=4 << 20)).text
     assert "llvm.prefetch" in build_image(graph, small_caches).text
     assert_matches_reference(graph, small_caches, random.arrays)

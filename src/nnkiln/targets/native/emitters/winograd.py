@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import product
 
 from nnkiln.ir.graph import Node
 from nnkiln.ir.types import is_float
@@ -18,6 +19,7 @@ from nnkiln.targets.native.emitters.kernel import Kernel, Site
 from nnkiln.targets.native.emitters.primitives import multiply_add
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.problems import Contraction
+from nnkiln.targets.native.schedules.contraction import is_far
 from nnkiln.targets.native.schedules.winograd import WinogradSchedule
 
 
@@ -57,6 +59,12 @@ def emit_winograd(
     with kernel.own_loop(-(-math.prod(counts) // block), is_shared=True) as number:
         first = kernel.tile_start(number, block, math.prod(counts))
         with each_vector(first, direct.x.shape[3]) as tile:
+            if is_far(kernel.cpu, direct.x):
+                # Two tiles to the right, where the tiles above and before it have not been.
+                for down, right in product(range(2, side), repeat=2):
+                    site = tile.pixel(down, right + 2 * algorithm.size)
+                    ahead = site.locate(direct.x.strides)[0] * direct.x.encoding.dtype.itemsize
+                    f.prefetch(kernel.pointer(direct.x), ahead)
             data = (kernel.load(direct.x, tile.pixel(*divmod(i, side))) for i in range(side**2))
             for plane, value in enumerate(_both_ways(kernel, algorithm.data, data, side)):
                 kernel.store(problem.x, tile.plane(plane), value)
