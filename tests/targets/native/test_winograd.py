@@ -40,3 +40,13 @@ def test_sums_that_would_overflow_are_computed_directly(depth, fits):
     )
     assert uses_winograd(graph, cpu) == fits
     assert_matches_reference(graph, cpu, [np.full((1, 14, 14, depth), 255, UINT8)])
+
+
+@every_processor
+def test_small_weights_that_a_product_of_bytes_takes_with_an_excess(cpu):
+    random = RandomLayers(0)
+    weights = random.rng.integers(120, 136, (16, 3, 3, 32), UINT8)
+    weights[5, 1, 2, 7] = 0  # too far from the zero point for a byte
+    x, bias = random.input(UINT8, (1, 4, 5, 32)), constant([0], INT32)
+    y = random.b.op("conv2d", x, constant(weights), bias, weight_zp=130)
+    assert_matches_reference(random.b.graph(y), cpu, random.arrays)

@@ -95,6 +95,8 @@ def algorithms(node: Node, direct: Contraction) -> list[Algorithm]:
     is_plain = node.op == "conv2d" and node.attrs["stride"] == node.attrs["dilation"] == (1, 1)
     if not is_plain or node.inputs[1].shape[1:3] != (3, 3) or direct.sets > 1:
         return []
+    if direct.dot.data not in _ALGORITHMS:
+        return []
     weights = np.asarray(direct.weights)
     if direct.dot.sums == INT32:
         # Transformed bytes fit 16 bits. Sums may wrap on the way, but the result may not.
@@ -103,7 +105,7 @@ def algorithms(node: Node, direct: Contraction) -> list[Algorithm]:
             return []
     elif not np.isfinite(weights).all():
         return []
-    return [a for a in _ALGORITHMS.get(direct.dot.data, []) if a.size <= min(direct.pixels[1:])]
+    return [a for a in _ALGORITHMS[direct.dot.data] if a.size <= min(direct.pixels[1:])]
 
 
 def tile_counts(direct: Contraction, algorithm: Algorithm) -> Shape:
