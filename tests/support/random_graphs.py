@@ -25,7 +25,7 @@ IMAGE_LAYERS = {
     "pool": 3,
     "residual": 2,
     "padded_window": 2,
-    "enlarged": 1,
+    "enlarged": 2,
 }
 ORDERLESS_STEPS = {
     "scaled": 5,
@@ -44,6 +44,7 @@ ORDERLESS_STEPS = {
 OTHER_STEPS = {
     "transposed": 3,
     "regrouped": 2,
+    "interleaved": 2,
     "multiplied": 3,
     "dense": 2,
     "converted": 3,
@@ -111,6 +112,15 @@ class RandomGraphs(RandomLayers):
         array = super().values(dtype, shape)
         self.rng = structure
         return array
+
+    def weights(self, dtype, shape):
+        """Trained integers are mostly small, which lets faster instructions take them."""
+        anywhere = self.values(dtype, shape)
+        if is_float(dtype) or self.between(0, 2) == 0:
+            return anywhere
+        bell = self.numbers.normal(sum(limits(dtype)) / 2, self.pick([10, 20, 35]), shape)
+        is_outlier = self.numbers.random(shape) < self.pick([0, 0.003, 0.03])
+        return np.where(is_outlier, anywhere, bell.clip(*limits(dtype)).astype(dtype))
 
     def zero_point(self, dtype):
         """Mostly near the middle, or else little of a signal would be left after a few layers."""
@@ -210,7 +220,8 @@ class RandomGraphs(RandomLayers):
         mode = self.pick(["nearest", "bilinear"]) if is_float(x.dtype) else "nearest"
         grid = {"scale": (4, 2, 4, 2), "offset": (-1, -1), "border": (1, 1)}
         y = self.b.op("resize", first, mode=mode, **grid)
-        return y if first is x else self.b.transpose(y, (0, 3, 1, 2))
+        y = self.pick([y, self.combined(y)])
+        return y if first is x or len(y.shape) != 4 else self.b.transpose(y, (0, 3, 1, 2))
 
     def scaled(self, x):
         for _ in range(self.between(1, 3) if is_float(x.dtype) else 1):
@@ -336,6 +347,14 @@ class RandomGraphs(RandomLayers):
         first = self.divisor(size)
         middle = self.pick([(size,), (first, size // first)])
         return self.b.reshape(x, (*x.shape[:axis], *middle, *x.shape[axis + 2 :]))
+
+    def interleaved(self, x):
+        """A short axis becomes the last, as when planes are made pixels."""
+        planes = [x, *(self.activation(x) for _ in range(self.between(1, 3)))]
+        axis = self.pick([0, len(x.shape)])
+        shape = (*x.shape[:axis], 1, *x.shape[axis:])
+        y = self.b.op("concat", *(self.b.reshape(plane, shape) for plane in planes), axis=axis)
+        return y if axis else self.b.transpose(y, (*range(1, len(shape)), 0))
 
     def multiplied(self, x):
         """By weights, or as in attention by a tensor like itself."""

@@ -33,6 +33,9 @@ class RandomLayers:
         extreme = self.rng.random(shape) < self.pick([0, 0.1, 1])
         return np.where(extreme, self.rng.choice(ends, shape), spread).astype(dtype)
 
+    def weights(self, dtype, shape):
+        return self.values(dtype, shape)
+
     def zero_point(self, dtype):
         return 0 if is_float(dtype) else self.pick([*limits(dtype), self.between(*limits(dtype))])
 
@@ -139,7 +142,7 @@ class RandomLayers:
         return self.b.op("rescale", x, multiplier, shift, **options)
 
     def weighted(self, op, x, shape, channels, attrs):
-        weights = constant(self.values(x.dtype, shape))
+        weights = constant(self.weights(x.dtype, shape))
         if is_float(x.dtype):
             bias = constant(self.values(x.dtype, channels))
         else:
