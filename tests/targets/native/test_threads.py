@@ -12,8 +12,9 @@ from nnkiln.errors import ExecutionError
 from nnkiln.ir.graph import constant
 from nnkiln.ir.types import FLOAT32, INT32
 from nnkiln.targets.native import build_image, compile_graph
+from nnkiln.targets.native.code.llvm_text import print_function
 from nnkiln.targets.native.processors import runnable
-from nnkiln.targets.native.runtime import pool
+from nnkiln.targets.native.runtime import pool, pool_code
 from nnkiln.targets.native.runtime.pool_layout import SLOT_WORDS, Slot
 
 RNG = np.random.default_rng(0)
@@ -86,6 +87,12 @@ def test_workers_flush_subnormals_only_if_their_caller_does():
     for _ in range(10):
         flushing(X)
         assert keeping(x).tobytes() == (x / 2).tobytes()
+
+
+def test_no_function_of_the_pool_grows_its_stack_in_a_loop():
+    for write in (pool_code._work, pool_code._share, pool_code._enter):
+        _, after_first_branch = print_function(write()).body.split("br ", 1)
+        assert "alloca" not in after_first_branch
 
 
 def test_idle_workers_fall_asleep(shared):

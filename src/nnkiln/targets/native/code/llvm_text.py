@@ -162,6 +162,12 @@ class _Printer:
         self.lines.append(f"{name} = {text}")
         return name
 
+    def _stack_slot(self, like: Reg) -> str:
+        """It goes first: anywhere else, it would take more of the stack at each turn of a loop."""
+        name = self._fresh("%slot")
+        self.lines.insert(0, f"{name} = alloca {_type_of(like)}")
+        return name
+
     def _start(self, label: str) -> None:
         self.lines.append(f"{label}:")
         self._label = label
@@ -282,7 +288,7 @@ class _Printer:
         name, through_memory = instruction.detail
         if not through_memory:
             return self._intrinsic(name, _type_of(result), [])
-        slot = self._temporary(f"alloca {_type_of(result)}")
+        slot = self._stack_slot(result)
         self.lines.append(self._intrinsic(name, "void", [("ptr", slot)]))
         return f"load {_type_of(result)}, ptr {slot}"
 
@@ -290,7 +296,7 @@ class _Printer:
         (mode,), (name, through_memory) = instruction.operands, instruction.detail
         argument = _type_of(mode), _name(mode)
         if through_memory:
-            argument = "ptr", self._temporary(f"alloca {_type_of(mode)}")
+            argument = "ptr", self._stack_slot(mode)
             self.lines.append(f"store {_typed(mode)}, {' '.join(argument)}")
         self.lines.append(self._intrinsic(name, "void", [argument]))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -35,6 +36,15 @@ class _Words(np.ndarray[Any, Any]):
     referents: object
 
 
+@cache
+def _definition() -> int:
+    """It is never freed: a function reads it as it dies, which may be after its `self` has."""
+    entry = entry_code()
+    definition = _MethodDefinition(b"run", entry.address, _METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, entry)))
+    return ctypes.addressof(definition)
+
+
 def bind(
     binary: Binary,
     variables: Sequence[Array],
@@ -48,9 +58,9 @@ def bind(
     arena_bytes, failures = binary.arena_bytes, binary.failures
     tensors = [*inputs, *outputs]
     shapes = [np.array(tensor.shape, np.intp) for tensor in tensors]
-    fixed = [array.ctypes.data for array in variables] + (
-        [pool_for(threads)] if threads > 1 else []
-    )
+    fixed = [array.ctypes.data for array in variables]
+    if threads > 1:
+        fixed.append(pool_for(threads))
     arena_offset = -(-(1 + len(tensors) + len(fixed)) * WORD // _CACHE_LINE) * _CACHE_LINE
     workspaces: list[Array] = []
 
@@ -85,15 +95,12 @@ def bind(
         }
         numbers += [fields[field] for field in Tensor]
 
-    # Threads that ask together each get an entry of their own, and the cache keeps only one.
-    entry = entry_code()
-    definition = _MethodDefinition(b"run", entry.address, _METH_FASTCALL, None)
     words = np.array(numbers, np.uintp).view(_Words)
     arrays = (weights, variables, shapes)
-    words.referents = (definition, entry, code, arrays, tensors, new_workspace, fail)
+    words.referents = (code, arrays, tensors, new_workspace, fail)
     prototype = ctypes.PYFUNCTYPE(
         ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
     )
     new_function = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
-    function: Callable[..., Any] = new_function(ctypes.addressof(definition), words, None)
+    function: Callable[..., Any] = new_function(_definition(), words, None)
     return function

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from nnkiln.targets.native.processors import Processor
 
 # A smaller share takes no longer than its data takes to reach another core.
-LEAST_SHARE_CYCLES = 5_000
+LEAST_SHARE_CYCLES = 2_000
 # A model with less work in its shared kernels is over before a worker wakes.
-LEAST_MODEL_CYCLES = 80_000
+LEAST_MODEL_CYCLES = 60_000
 _TOLERATED_IMBALANCE = 1.15
 
 
