@@ -25,13 +25,13 @@ class PeakMeter:
     """Sample it between other measurements, so that both meet the same clock rates."""
 
     def __init__(self, cpu: Processor, dot: Dot) -> None:
-        chains = cpu.registers - _SPARE_REGISTERS
+        chains = cpu.registers - _SPARE_REGISTERS - (dot.chain - 1)
         text = print_module([print_function(dots_alone(cpu, dot, chains), "peak")])
         self._code = load([object_code(text, cpu.machine)], "peak")
         prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int64)
         self._run = prototype(self._code.address)
-        self._vectors = np.zeros((chains + 1, cpu.vector_bytes), np.uint8)
-        self._operations = 2 * _STEPS * chains * cpu.lanes(dot.sums) * dot.depth
+        self._vectors = np.zeros((chains + dot.chain, cpu.vector_bytes), np.uint8)
+        self._operations = 2 * _STEPS * chains * cpu.lanes(dot.sums) * dot.depth * dot.chain
         self._least_seconds = math.inf
 
     def sample(self) -> None:
@@ -50,13 +50,14 @@ def dots_alone(cpu: Processor, dot: Dot, chains: int) -> Function:
     """Each sum is its own operand too, so nothing is loaded and no product can leave the loop."""
     f, lanes, size = Function(INT32), cpu.lanes(dot.sums), cpu.vector_bytes
     vectors, steps = f.parameter(POINTER), f.parameter(INDEX)
-    weights = f.load(vectors, chains * size, dot.weights, lanes * dot.depth)
+    places = range(chains * size, (chains + dot.chain) * size, size)
+    weights = [f.load(vectors, place, dot.weights, lanes * dot.depth) for place in places]
     sums = [f.variable(f.load(vectors, n * size, dot.sums, lanes)) for n in range(chains)]
     with f.loop(steps.index):
         for variable in sums:
             total = variable.get()
-            data = total.view(dot.data).pick(range(weights.lanes))
-            variable.set(primitives.dot(cpu, dot, total, data, weights))
+            data = total.view(dot.data).pick(range(lanes * dot.depth))
+            variable.set(primitives.chained_dot(cpu, dot, total, [data] * dot.chain, weights))
     for n, variable in enumerate(sums):
         f.store(vectors, n * size, variable.get())
     f.return_(0)

@@ -23,6 +23,8 @@ def multiply_add(cpu: Processor, a: Reg, b: Reg | float, c: Reg | float) -> Reg:
 
 def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
     if intrinsic := kind.intrinsics.get(sums.lanes * sums.dtype.itemsize):
+        if kind.widening:
+            return chained_dot(cpu, kind, sums, [data], [weights])
         operands = (sums, data, weights) if kind.accumulates else (data, weights)
         result = sums.function.pure("machine", sums.dtype, sums.lanes, operands, intrinsic)
         return result if kind.accumulates else sums + result
