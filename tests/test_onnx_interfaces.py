@@ -89,6 +89,27 @@ def test_session_refuses_what_the_real_one_does(built, names, feed, words):
         session.run(names, feed)
 
 
+def test_session_reads_output_names_once(built):
+    session = ours.InferenceSession(built.SerializeToString(), target="reference")
+    for names in (iter(["0", "y"]), np.array(["0", "y"])):
+        negated, doubled = session.run(names, FEED)
+        np.testing.assert_array_equal(negated, -N)
+        np.testing.assert_array_equal(doubled, 2 * X)
+
+
+def test_session_names_an_argument_of_the_wrong_kind(built):
+    data = built.SerializeToString()
+    with pytest.raises(nnkiln.OptionError, match="sess_options must be"):
+        ours.InferenceSession(data, ["CPUExecutionProvider"])
+    for providers in (3, "CPUExecutionProvider", [()]):
+        with pytest.raises(nnkiln.OptionError, match="providers must be a list"):
+            ours.InferenceSession(data, providers=providers)
+    session = ours.InferenceSession(data)
+    for names in (session.get_outputs(), 1, "y", [["y"]]):
+        with pytest.raises(nnkiln.OptionError, match="output_names must be a list"):
+            session.run(names, FEED)
+
+
 def test_session_refuses_other_devices_and_formats(built):
     data = built.SerializeToString()
     with pytest.raises(nnkiln.OptionError, match="includes CPUExecutionProvider"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +76,9 @@ class InferenceSession:
     ) -> None:
         """The `providers` must allow the processor. `target` is nnkiln's own."""
         _check_providers(providers)
-        self._options = sess_options or SessionOptions()
+        self._options = SessionOptions() if sess_options is None else sess_options
+        if not hasattr(self._options, "intra_op_num_threads"):
+            raise OptionError(f"sess_options must be a SessionOptions, not {sess_options!r}")
         self._model = model = api.load(path_or_bytes)
         if model.format != "onnx":
             raise FormatError(f"{model.name} is a .{model.format} model; use nnkiln.compile")
@@ -95,7 +97,8 @@ class InferenceSession:
         name, positions = self._model.name, self._positions
         if run_options is not None:
             raise OptionError("run_options are not supported")
-        if isinstance(output_names, str) or not all(y in positions for y in output_names or ()):
+        wanted = _listed(output_names)
+        if wanted is None or not all(isinstance(y, str) and y in positions for y in wanted):
             raise OptionError(
                 f"output_names must be a list from {list(positions)}, not {output_names!r}"
             )
@@ -107,7 +110,7 @@ class InferenceSession:
             )
         returned = self._run(*(input_feed[x] for x in self._input_names))
         results = returned if isinstance(returned, tuple) else (returned,)
-        return [results[positions[y]] for y in output_names] if output_names else list(results)
+        return [results[positions[y]] for y in wanted] if wanted else list(results)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_node_arg, self._model.inputs))
@@ -140,9 +143,17 @@ def get_device() -> str:
     return "CPU"
 
 
+def _listed(given: object) -> list[Any] | None:
+    """The items of an optional list, read once. None if it is something else."""
+    if given is None:
+        return []
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+
+
 def _check_providers(providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None) -> None:
-    names = [each[0] if isinstance(each, tuple) else each for each in providers or ()]
-    if names and _PROVIDER not in names:
+    listed = _listed(providers)
+    names = [each[0] if isinstance(each, tuple) and each else each for each in listed or ()]
+    if listed is None or (names and _PROVIDER not in names):
         raise OptionError(f"providers must be a list that includes {_PROVIDER}, not {providers!r}")
 
 
