@@ -174,6 +174,16 @@ def test_shapes_come_from_the_call_and_the_file_may_go(path, work, monkeypatch):
         stale(WEIGHTS[:3])
 
 
+def test_the_caller_may_change_its_shapes_after_a_start_from_the_cache(tmp_path, work):
+    path, shapes = saved(tmp_path / "open.onnx", product(shape=("n", 4))), {"x": [1, 4]}
+    nnkiln.compile(path, shapes=shapes)
+    run = nnkiln.compile(path, shapes=shapes)
+    assert work.count("compile") == 1
+    shapes["x"].append(7)
+    shapes["of another model"] = [3]
+    assert_multiplies(run, x=np.stack([X, -X]))
+
+
 def test_signatures_share_their_variables_and_reset(work):
     def variable(value, steps):
         handle = Tensor("resource")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,6 +36,10 @@ class CachedCompilation:
         self._is_first = True
         self._from_disk: dict[tuple[Shape, ...], Ready] = {}
         self._key = request_key(file.digest, request)
+        if self._key and isinstance(request.shapes, Mapping):
+            # The compiler may read them much later, when the caller has changed its own.
+            shapes = {name: copy(shape) for name, shape in request.shapes.items()}
+            self._request = replace(request, shapes=shapes)
         summary = entries.read_summary(place, self._key) if self._key else None
         if not summary or _is_custom(summary.custom_codes) or not file.matches(summary.external):
             made = self._compilation()
