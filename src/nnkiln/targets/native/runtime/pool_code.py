@@ -29,8 +29,10 @@ _SPIN_TIME = 300_000  # after an inference, before a worker sleeps
 _LOOKS_BETWEEN_YIELDS = 256
 # A thread that waits this much longer than it should has lost its core, or its partner has.
 _STALL = 500_000
+# A worker may wake on its caller's core, and the system needs this long to part the two.
+_SETTLING_TIME = 20_000_000
 # After a stall the pool rests, and twice as long each time that another follows soon.
-_SHORTEST_REST, _LONGEST_REST, _SOON = 500_000, 500_000_000, 30_000_000
+_SHORTEST_REST, _LONGEST_REST, _SOON = 500_000, 500_000_000, 60_000_000
 
 
 def pool_code() -> dict[str, Loaded]:
@@ -101,6 +103,7 @@ def _share() -> Function:
         slot.set(Slot.JOB, job.base)
         slot.set(Slot.STATE, State.OFFERED)
         with f.when(slot.number(Slot.IS_ASLEEP) > 0), f.when(slot.changes(Slot.IS_ASLEEP, 1, 0)):
+            pool.set(Pool.LAST_WAKING, started)
             pool.call(Pool.SEM_POST, slot.at(Slot.SEMAPHORE))
     status = f.variable(_run(job, f.compute(0)))
     finished = _now(pool, clock)
@@ -183,7 +186,7 @@ def _now(pool: _Words, scratch: Reg) -> Reg:
 
 def _rest(pool: _Words, now: Reg) -> None:
     ended = pool.number(Pool.RESTS_UNTIL)
-    with pool.f.when(now >= ended):
+    with pool.f.when((now >= ended) & (now - pool.number(Pool.LAST_WAKING) > _SETTLING_TIME)):
         doubled = (pool.number(Pool.LAST_REST) * 2).at_most(_LONGEST_REST)
         length = doubled.where(now - ended < _SOON, _SHORTEST_REST)
         pool.set(Pool.LAST_REST, length)

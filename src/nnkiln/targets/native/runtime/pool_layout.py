@@ -22,6 +22,7 @@ class Pool(IntEnum):
     IS_TAKEN = 8  # by one inference; any other does all of its work itself
     RESTS_UNTIL = auto()  # in nanoseconds, while other programs need the cores
     LAST_REST = auto()
+    LAST_WAKING = auto()
 
 
 class Slot(IntEnum):
