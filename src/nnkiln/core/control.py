@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from nnkiln.core.builder import Builder
-from nnkiln.ir.graph import Graph, Value, constant
+from nnkiln.ir.graph import Graph, Value, captured_by, constant
 from nnkiln.ir.types import INT32
 
 # Takes a builder of its own, and then the values that are carried.
@@ -65,14 +65,10 @@ def _traced(outer: Builder, arguments: Sequence[Value], body: Body, name: str) -
 
 def _closed(*graphs: Graph) -> tuple[list[Value], list[Graph]]:
     """What the graphs use without defining it, and the graphs with all of that as more inputs."""
-    captured: dict[Value, None] = {}
-    for graph in graphs:
-        defined = {*graph.inputs, *(y for node in graph.nodes for y in node.outputs)}
-        used = (*(x for node in graph.nodes for x in node.inputs), *graph.outputs)
-        captured.update(dict.fromkeys(x for x in used if x.data is None and x not in defined))
+    captured = captured_by(graphs)
     closed = []
     for graph in graphs:
         b, open_graph = Builder(), replace(graph, inputs=(*graph.inputs, *captured))
         inputs = [b.input(x.dtype, x.shape) for x in open_graph.inputs]
         closed.append(b.graph(*b.inline(open_graph, inputs), name=graph.name))
-    return list(captured), closed
+    return captured, closed

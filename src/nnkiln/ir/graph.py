@@ -5,7 +5,7 @@ Layer ops are spelt in upper case (`CONV_2D`) and core ops in lower case (`conv2
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -129,3 +129,13 @@ class Graph:
                 needed.update(node.inputs)
                 kept.append(node)
         return Graph(self.inputs, tuple(reversed(kept)), self.outputs, self.name)
+
+
+def captured_by(graphs: Iterable[Graph]) -> list[Value]:
+    """What the graphs use without defining it, each once and in order."""
+    captured: dict[Value, None] = {}
+    for graph in graphs:
+        defined = {*graph.inputs, *(y for node in graph.nodes for y in node.outputs)}
+        used = (*(x for node in graph.nodes for x in node.inputs), *graph.outputs)
+        captured.update(dict.fromkeys(x for x in used if x.data is None and x not in defined))
+    return list(captured)

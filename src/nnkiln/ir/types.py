@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -38,6 +39,11 @@ def is_integer(dtype: DType) -> bool:
 
 def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name in SMALL_FLOAT_NAMES)
+
+
+def inverse_order(order: Sequence[int]) -> tuple[int, ...]:
+    """The permutation of axes that undoes this one."""
+    return tuple(map(order.index, range(len(order))))
 
 
 def limits(dtype: DType) -> tuple[int, int]:

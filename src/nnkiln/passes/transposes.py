@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value
-from nnkiln.ir.types import Shape
+from nnkiln.ir.types import Shape, inverse_order
 from nnkiln.passes.shuffles import with_shuffled_axes_last
 from nnkiln.passes.unit_axes import with_transposes_unblocked
 
@@ -55,12 +55,12 @@ class _Crossing:
     transpose: Node | None
 
     def cost(self, order: Order) -> int:
-        change = order if self.is_entry else _inverse(order)
+        change = order if self.is_entry else inverse_order(order)
         return _moved(self.shape, _permuted(_permuted(self.before, change), self.after))
 
     @property
     def best_order(self) -> Order:
-        return _inverse(self.before) if self.is_entry else self.after
+        return inverse_order(self.before) if self.is_entry else self.after
 
 
 def cancel_transposes(graph: Graph) -> Graph:
@@ -92,10 +92,6 @@ def _moved(shape: Shape, order: Order) -> int:
     """Moving only axes of size 1 is a reshape, which is free."""
     long_axes = [axis for axis in order if shape[axis] != 1]
     return 0 if long_axes == sorted(long_axes) else math.prod(shape)
-
-
-def _inverse(order: Order) -> Order:
-    return tuple(map(order.index, range(len(order))))
 
 
 def _turned_operands(node: Node) -> tuple[Value, ...]:
@@ -195,7 +191,7 @@ def _rebuilt(graph: Graph, orders: Mapping[Node, Order], into_subgraphs: bool = 
             y = b.reshape(y, _permuted(node.output.shape, order))
         else:
             y = b.op(node.op, *operands, **{**node.attrs, **attrs})
-        return transposed(y, _inverse(order))
+        return transposed(y, inverse_order(order))
 
     for node in graph.nodes:
         b.origin, inputs = node.origin, tuple(map(current.get, node.inputs, node.inputs))

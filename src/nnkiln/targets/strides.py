@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from nnkiln.ir.types import Shape
+
+
+def row_major_strides(shape: Sequence[int], unit: int = 1) -> Shape:
+    """`unit` is the stride of the last axis."""
+    return tuple(unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def reshaped_strides(old_shape: Shape, old_strides: Shape, shape: Sequence[int]) -> Shape | None:

@@ -21,7 +21,7 @@ from nnkiln.errors import FormatError, GraphError, UnsupportedError, within
 from nnkiln.formats.onnx import schema
 from nnkiln.formats.onnx.protobuf import Message
 from nnkiln.formats.onnx.tensors import declared_type, sparse_array, stored_array
-from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value, constant
+from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value, captured_by, constant
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import FLOAT32, UNKNOWN, Array, TensorType
 from nnkiln.layers.scope import identity
@@ -270,18 +270,14 @@ def _constant_array(attrs: Mapping[str, Any]) -> Array:
 
 def _closed(graphs: Mapping[str, Graph]) -> tuple[dict[str, Graph], list[Value]]:
     """The graphs with all that they take from around them as more inputs, and what that is."""
-    captured: dict[Value, None] = {}
-    for graph in graphs.values():
-        defined = {*graph.inputs, *(y for node in graph.nodes for y in node.outputs)}
-        used = (*(x for node in graph.nodes for x in node.inputs), *graph.outputs)
-        captured.update(dict.fromkeys(x for x in used if x.data is None and x not in defined))
+    captured = captured_by(graphs.values())
     closed = {}
     for name, graph in graphs.items():
         own = {x: Value(UNTYPED, x.name) for x in captured}
         nodes = (replace(n, inputs=tuple(own.get(x, x) for x in n.inputs)) for n in graph.nodes)
         outputs = tuple(own.get(y, y) for y in graph.outputs)
         closed[name] = Graph((*graph.inputs, *own.values()), tuple(nodes), outputs, graph.name)
-    return closed, list(captured)
+    return closed, captured
 
 
 def _function_key(message: Message, name: str) -> tuple[str, ...]:

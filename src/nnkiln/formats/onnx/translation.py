@@ -11,14 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from nnkiln.core.builder import Builder, Operand
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.reader import OLDEST_OPSET, PREFIX, UNTYPED
 from nnkiln.ir.graph import ABSENT, Node, Value
 from nnkiln.ir.types import Array, DType, Quantization, TensorType, is_integer
 from nnkiln.layers.scope import Lowered, Scope, roles_of, structural
 from nnkiln.layers.table import Sized, ValueNeeded
-
-REQUIRED: Any = object()
 
 
 class Quantized(NamedTuple):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
-from nnkiln.ir.types import Shape
+from nnkiln.ir.types import Shape, inverse_order
 from nnkiln.layers.common.axes import (
     check_least_rank,
     check_shape,
@@ -75,7 +74,7 @@ def reverse_sequence(layer: Layer, x: Operand, lengths: Operand) -> Value:
     mirrored = builder.op("sub", ends, builder.op("add", step, 1))
     sources = builder.op("select", builder.op("greater", ends, step), mirrored, step)
     y = builder.reshape(builder.op("gather", rows, sources), moved.shape)
-    return builder.transpose(y, _inverse(order))
+    return builder.transpose(y, inverse_order(order))
 
 
 @layer_op("DEPTH_TO_SPACE", "input", for_every_type("T -> T"))
@@ -124,7 +123,7 @@ def batch_to_space(layer: Layer, x: Operand, block_shape: Operand, crops: Operan
     kept = [size - sum(margin) for size, margin in zip(shape, margins, strict=True)]
     if min(kept) < 0:
         raise GraphError(f"the crops {crops.constant().tolist()} exceed the shape {list(shape)}")
-    y = _regrouped(layer.builder, x.value, split, _inverse(_blocks_first(len(block))), shape)
+    y = _regrouped(layer.builder, x.value, split, inverse_order(_blocks_first(len(block))), shape)
     return boxed(layer.builder, y, [before for before, _ in margins], kept)
 
 
@@ -142,10 +141,6 @@ def _blocks_first(axes: int) -> Shape:
     """The order that turns [batch, count, side, count, side, ..., rest] into sides first."""
     sides, counts = range(2, 2 * axes + 1, 2), range(1, 2 * axes, 2)
     return (*sides, 0, *counts, 2 * axes + 1)
-
-
-def _inverse(order: Sequence[int]) -> Shape:
-    return tuple(map(order.index, range(len(order))))
 
 
 def _divided(count: int, group: int, things: str) -> int:

@@ -18,6 +18,7 @@ import numpy as np
 from nnkiln.errors import FormatError
 from nnkiln.ir.types import Array, DType, Shape
 from nnkiln.targets.ascend.chips import BLOCK, FRACTAL_ROWS
+from nnkiln.targets.strides import row_major_strides
 
 DTYPES: dict[str, DType] = {
     "bool": np.dtype(np.bool_),
@@ -129,10 +130,6 @@ def split(shape: Shape, axes: Sequence[Axis]) -> list[tuple[int, int]]:
     return steps
 
 
-def _dense(shape: Sequence[int], unit: int = 1) -> list[int]:
-    return [unit * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
 def _nz(room: Shape, c0: int) -> tuple[Axis, ...]:
     return Axis(c0), Axis(rounded_up(room[0], FRACTAL_ROWS) * c0, c0, 1)
 
@@ -144,20 +141,20 @@ def _zz(room: Shape, c0: int) -> tuple[Axis, ...]:
 
 def _nc1hwc0(room: Shape, c0: int) -> tuple[Axis, ...]:
     _, channels, *plane = room
-    batch, block, *spatial = _dense((1, -(-channels // c0), *plane), c0)
+    batch, block, *spatial = row_major_strides((1, -(-channels // c0), *plane), c0)
     return Axis(batch), Axis(block, c0, 1), *map(Axis, spatial)
 
 
 def _ndc1hwc0(room: Shape, c0: int) -> tuple[Axis, ...]:
     _, channels, depth, *plane = room
-    batch, layer, block, *spatial = _dense((1, depth, -(-channels // c0), *plane), c0)
+    batch, layer, block, *spatial = row_major_strides((1, depth, -(-channels // c0), *plane), c0)
     return Axis(batch), Axis(block, c0, 1), Axis(layer), *map(Axis, spatial)
 
 
 def _fractal_z(room: Shape, c0: int) -> tuple[Axis, ...]:
     filters, channels, *depth, height, width = room
     tap = rounded_up(filters, FRACTAL_ROWS) * c0
-    *layer, block, row, column = _dense((*depth, -(-channels // c0), height, width), tap)
+    *layer, block, row, column = row_major_strides((*depth, -(-channels // c0), height, width), tap)
     return Axis(c0), Axis(block, c0, 1), *map(Axis, (*layer, row, column))
 
 
@@ -188,7 +185,7 @@ def _axes(layout: str, room: Shape, dtype: DType, is_global: bool) -> tuple[Axis
         rows = (
             room if is_global or not room else (*room[:-1], rounded_up(room[-1], per_block(dtype)))
         )
-        return tuple(map(Axis, _dense(rows)))
+        return tuple(map(Axis, row_major_strides(rows)))
     rank, axes = LAYOUTS[layout]
     if len(room) != rank:
         raise FormatError(f"a tile in the layout {layout} has {rank} axes, not {len(room)}")

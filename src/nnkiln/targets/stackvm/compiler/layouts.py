@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nnkiln.ir.types import DType, Shape
+from nnkiln.targets.strides import row_major_strides
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +35,7 @@ class Tensor:
 
     @property
     def strides(self) -> Shape:
-        return dense_strides(self.stored_shape)
+        return row_major_strides(self.stored_shape)
 
     def lies_in(self, order: Shape) -> bool:
         return self._long_axes(order) == self._long_axes(self.order)
@@ -46,7 +46,7 @@ class Tensor:
 
     def reshaped(self, shape: Shape) -> Tensor | None:
         """None if a new axis would have to span old ones that are apart in memory."""
-        steps = dense_strides(self.shape)
+        steps = row_major_strides(self.shape)
         runs: list[list[int]] = []  # neighbours both in memory and in the shape, as [span, step]
         for axis in self._long_axes(self.order):
             span = steps[axis] * self.shape[axis]
@@ -55,7 +55,7 @@ class Tensor:
             else:
                 runs.append([span, steps[axis]])
         places = []
-        for size, step in zip(shape, dense_strides(shape), strict=True):
+        for size, step in zip(shape, row_major_strides(shape), strict=True):
             holding = (
                 at for at, (span, unit) in enumerate(runs) if not step % unit + span % (size * step)
             )
@@ -77,7 +77,3 @@ def plain(shape: Shape) -> Shape:
 
 def permuted(items: Sequence[int], order: Shape) -> Shape:
     return tuple(items[axis] for axis in order)
-
-
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -13,7 +13,7 @@ from nnkiln.ir.graph import Node
 from nnkiln.ir.types import FLOAT32, Shape
 from nnkiln.passes.expansions.ranks import aligned
 from nnkiln.targets.stackvm.compiler.abilities import BlockedError
-from nnkiln.targets.stackvm.compiler.layouts import Tensor, dense_strides, permuted
+from nnkiln.targets.stackvm.compiler.layouts import Tensor, permuted
 from nnkiln.targets.stackvm.compiler.steps import (
     Address,
     Padding,
@@ -22,6 +22,7 @@ from nnkiln.targets.stackvm.compiler.steps import (
     destination,
     source,
 )
+from nnkiln.targets.strides import row_major_strides
 
 NCHW = (0, 3, 1, 2)
 NO_CLAMP = {"fused_clamp_low": -math.inf, "fused_clamp_high": math.inf}
@@ -212,8 +213,8 @@ def _tile(w: Writer, node: Node) -> None:
 
 
 def broadcast(w: Writer, x: Tensor, small: Shape, y: Tensor, large: Shape) -> None:
-    fields = {"rshape_src": small, "rstride_src": dense_strides(small)}
-    fields |= {"rshape_dest": large, "rstride_dest": dense_strides(large)}
+    fields = {"rshape_src": small, "rstride_src": row_major_strides(small)}
+    fields |= {"rshape_dest": large, "rstride_dest": row_major_strides(large)}
     w.tensor("broadcast", x, y, datatype=datatype(x.dtype), **fields)
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from nnkiln.ir.types import Shape
 from nnkiln.targets.bytecode.encoding import Label
 from nnkiln.targets.stackvm.compiler.abilities import Abilities, BlockedError
-from nnkiln.targets.stackvm.compiler.layouts import dense_strides
 from nnkiln.targets.stackvm.dialects import since
 from nnkiln.targets.stackvm.instructions import instruction_set
 from nnkiln.targets.stackvm.rows import StackInstruction
+from nnkiln.targets.strides import row_major_strides
 
 Operands: TypeAlias = dict[str, Any]
 
@@ -202,15 +202,15 @@ def _result_shape(t: Translator, name: str, operands: Operands) -> Shape:
 def _result_strides(t: Translator, name: str, operands: Operands) -> Shape:
     if name == "tensor.sigmoid":
         return t.shape(operands["rstride_src"])
-    return dense_strides(_result_shape(t, name, operands))
+    return row_major_strides(_result_shape(t, name, operands))
 
 
 # What a dialect without the field does.
 _IMPLIED: dict[str, Callable[[Translator, str, Operands], Any]] = {
     "rshape_dest": _result_shape,
     "rstride_dest": _result_strides,
-    "rstride_src1": lambda t, _, operands: dense_strides(t.shape(operands["rshape_src1"])),
-    "rstride_src2": lambda t, _, operands: dense_strides(t.shape(operands["rshape_src2"])),
+    "rstride_src1": lambda t, _, operands: row_major_strides(t.shape(operands["rshape_src1"])),
+    "rstride_src2": lambda t, _, operands: row_major_strides(t.shape(operands["rshape_src2"])),
     "compare_op": lambda *_: "equal",
     "datatype": lambda *_: "f32",
     "function_id": lambda *_: 0,

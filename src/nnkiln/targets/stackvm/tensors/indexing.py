@@ -15,7 +15,7 @@ from nnkiln.layers.common.rows import positions, take_along_rows
 from nnkiln.layers.movement.basics import boxed, check_between, tiled
 from nnkiln.targets.stackvm.tensors.reductions import is_position
 from nnkiln.targets.stackvm.tensors.table import Number, Operation, defines
-from nnkiln.targets.stackvm.tensors.windows import dense_strides
+from nnkiln.targets.strides import row_major_strides
 
 
 def take(b: Builder, x: Value, axis: int, indices: Value) -> Value:
@@ -50,7 +50,7 @@ def gather_nd(op: Operation, src: Number, dst: Number, indices: Number) -> None:
     places = _wrapped(b, b.cast(picks, INT64), lengths)
     message = f"an index is outside the shape {list(lengths)}"
     check_between(b, places, 0, [n - 1 for n in lengths], message)
-    offsets = b.op("mul", places, constant(dense_strides(lengths), INT64))
+    offsets = b.op("mul", places, constant(row_major_strides(lengths), INT64))
     offsets = b.op("reduce_sum", offsets, axis=len(picks.shape) - 1)
     rows = b.reshape(x, (batches, math.prod(lengths), math.prod(x.shape[end:])))
     y = b.op("gather", rows, b.reshape(offsets, (batches, math.prod(picks.shape[first:-1]))))

@@ -14,7 +14,8 @@ from nnkiln.ir.graph import Value
 from nnkiln.ir.types import Array, DType, Shape, TensorType
 from nnkiln.targets.stackvm.container import DATATYPES
 from nnkiln.targets.stackvm.dialects import since
-from nnkiln.targets.stackvm.tensors.windows import Window, dense_strides
+from nnkiln.targets.stackvm.tensors.windows import Window
+from nnkiln.targets.strides import row_major_strides
 
 Number: TypeAlias = int | float
 Padding: TypeAlias = tuple[int, ...]  # before, after and perhaps interior
@@ -89,9 +90,11 @@ class Operation:
         shape = self.shape(shape) if isinstance(shape, str) else shape
         self.allow(dtype, shape)
         is_given = strides in self.fields or isinstance(strides, int)
-        steps = self.shape(strides) if strides is not None and is_given else dense_strides(shape)
+        steps = (
+            self.shape(strides) if strides is not None and is_given else row_major_strides(shape)
+        )
         if math.prod(shape) <= 1:
-            steps = dense_strides(shape)
+            steps = row_major_strides(shape)
         if len(steps) != len(shape):
             raise GraphError(f"the shape {list(shape)} cannot have the strides {list(steps)}")
         return Window(integer(address, "an address"), dtype, shape, steps)

@@ -9,10 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from nnkiln.ir.types import Array, DType, Shape
-
-
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+from nnkiln.targets.strides import row_major_strides
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +44,7 @@ class Window:
 
     @property
     def is_dense(self) -> bool:
-        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        axes = zip(self.shape, self.strides, row_major_strides(self.shape), strict=True)
         return all(length == 1 or stride == dense for length, stride, dense in axes)
 
     def overlaps_itself(self) -> bool:
@@ -91,4 +88,4 @@ class Typed(Protocol):
 
 
 def dense_window(address: int, tensor: Typed) -> Window:
-    return Window(address, tensor.dtype, tensor.shape, dense_strides(tensor.shape))
+    return Window(address, tensor.dtype, tensor.shape, row_major_strides(tensor.shape))
