@@ -6,24 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-import numpy as np
-
 from nnkiln.core.evaluate import State
-from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph
-from nnkiln.ir.types import Array, is_float
-from nnkiln.passes.constant_folding import fold_constants
-from nnkiln.passes.fusion import fuse
-from nnkiln.passes.repetitions import broadcast_repetitions
-from nnkiln.passes.simplification import simplify
-from nnkiln.passes.unit_axes import sink_unit_reshapes
+from nnkiln.ir.types import Array
 from nnkiln.targets.native import processors
 from nnkiln.targets.native.code.compiler import Compiler
-from nnkiln.targets.native.emitters.tables import is_shuffled
-from nnkiln.targets.native.legalization import legalize
+from nnkiln.targets.native.forms import flushing_mode, fused_form, legal_form
 from nnkiln.targets.native.linking import Image, link
-from nnkiln.targets.native.pairing import pair_channels
-from nnkiln.targets.native.planning import Action, Observer, plan_actions, variables_of
+from nnkiln.targets.native.planning import (
+    Action,
+    Observer,
+    first_values,
+    plan_actions,
+    variables_of,
+)
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
 from nnkiln.targets.native.runtime.pool_layout import MOST_THREADS
@@ -81,30 +77,15 @@ def build_image(
     on_kernel: Observer = lambda _: None,
     instrument: Instrument | None = None,
 ) -> Image:
-    graph = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
-    graph = pair_channels(graph, cpu)
-    # Shuffles need full vectors of bytes, and more registers than an epilogue has to spare.
-    fused = fuse(sample_by_sample(graph, cpu), apart=lambda node: is_shuffled(cpu, node))
-    actions = plan_actions(broadcast_repetitions(fused), cpu, on_kernel)
+    graph = legal_form(graph, cpu)
+    actions = plan_actions(fused_form(sample_by_sample(graph, cpu), cpu), cpu, on_kernel)
     actions = instrument(actions, on_kernel) if instrument else actions
-    flush = cpu.float_mode if _sums_float_products(graph) and not cpu.strict else None
-    return link(actions, tuple(variables_of(graph)), flush, len(graph.inputs) + len(graph.outputs))
+    tensors = len(graph.inputs) + len(graph.outputs)
+    return link(actions, cpu, tuple(variables_of(graph)), flushing_mode(graph, cpu), tensors)
 
 
 def variable_arrays(graph: Graph, image: Image, state: State) -> list[Array]:
     """Where the variables are kept, in the order that the code expects them in."""
-    for node in graph.nodes:
-        if node.op == "variable" and node.attrs["name"] not in state:
-            state[node.attrs["name"]] = np.array(node.inputs[0].data, order="C")
-    for name, tensor in variables_of(graph).items():
-        if name not in state:
-            state[name] = np.zeros(tensor.shape, tensor.dtype)
+    for name, first in first_values(graph).items():
+        state.setdefault(name, first)
     return [state[name] for name in image.variables]
-
-
-def _sums_float_products(graph: Graph) -> bool:
-    """There subnormal numbers can cost a hundred cycles each, so they are flushed to zero."""
-    return any(
-        OPS[node.op].kind in (Kind.CONTRACTION, Kind.WINDOW) and is_float(node.output.dtype)
-        for node in graph.walk()
-    )

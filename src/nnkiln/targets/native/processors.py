@@ -14,6 +14,8 @@ from nnkiln.targets.native.code.machine import Machine, host_features, host_mach
 if TYPE_CHECKING:
     from nnkiln.targets.native.code.builder import Function, Reg
 
+CACHE_LINE = 64  # and the widest vector
+
 
 @dataclass(frozen=True, slots=True)
 class Dot:
@@ -75,7 +77,7 @@ class Processor:
     registers: int
     dots: tuple[Dot, ...]  # the fastest first
     narrows: tuple[Narrow, ...]
-    float_mode: FloatMode
+    float_mode: FloatMode | None
     # By size: picks bytes within each block of 16, and gives 0 for a negative index.
     shuffles: Mapping[int, str] = field(default_factory=dict)
     has_fma: bool = True
@@ -85,6 +87,15 @@ class Processor:
     pause: tuple[str | int, ...] = ("x86.sse2.pause",)  # for a thread that waits, with its operands
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    index: DType = INT64  # as wide as a pointer
+    alignment: int = CACHE_LINE  # of every buffer and every piece of the weights
+    # Weights stay as small as they are in the file, and nothing is prefetched.
+    is_microcontroller: bool = False
+    short_code: bool = False  # whether to give up speed for flash
+    language: str = "llvm"  # that its kernels are printed in
+
+    def aligned(self, nbytes: int) -> int:
+        return -(-nbytes // self.alignment) * self.alignment
 
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // dtype.itemsize
@@ -99,6 +110,7 @@ class Processor:
             dots=tuple(replace(dot, intrinsics={}) for dot in self.dots),
             narrows=tuple(replace(narrow, intrinsics={}) for narrow in self.narrows),
             float_mode=actual.float_mode,
+            index=actual.index,
             shuffles={
                 size: name for size, name in actual.shuffles.items() if size in self.shuffles
             },

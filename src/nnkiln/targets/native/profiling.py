@@ -13,11 +13,11 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.ir.types import INT32, INT64, Array
-from nnkiln.targets.native.code.builder import POINTER, Function
+from nnkiln.targets.native.code.builder import POINTER, WORD, Function
 from nnkiln.targets.native.code.llvm_text import Printed, print_function
 from nnkiln.targets.native.constants import Piece
-from nnkiln.targets.native.emitters.kernel import ALIGNMENT
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop, Observer
+from nnkiln.targets.native.processors import CACHE_LINE
 
 MOST_EVENTS = 1 << 17
 
@@ -25,7 +25,6 @@ MOST_EVENTS = 1 << 17
 _SECONDS, _NANOSECONDS, _PREVIOUS, _EVENT_COUNT, _EVENTS = range(5)
 # The constants of a stamp: the clock's function, the log, the stamp's totals and its number.
 _CLOCK, _LOG, _TOTALS, _NUMBER = range(4)
-_WORD = INT64.itemsize
 # Before the first call: one stamp starts the clock, and the rest time a stamp itself.
 _OPENING_STAMPS = 3
 
@@ -74,6 +73,7 @@ class Profiler:
                 test, body = self._stamped(it.test), self._stamped(it.body)
                 stamped.append(replace(it, test=test, body=body))
             else:
+                assert isinstance(it, Call)
                 stamped += [it, self._stamp(_OPENING_STAMPS + len(self.calls))]
                 self.calls.append(it)
         return stamped
@@ -82,7 +82,7 @@ class Profiler:
         clock = ctypes.cast(ctypes.CDLL(None).clock_gettime, ctypes.c_void_p).value
         addresses = (clock, self._log.ctypes.data, self._totals[number].ctypes.data)
         words = np.array([*addresses, number], np.uint64)
-        return Call(self._code, (), ((0, Piece(words, words.nbytes)),), ALIGNMENT, (), None, None)
+        return Call(self._code, (), ((0, Piece(words, words.nbytes)),), CACHE_LINE, (), None, None)
 
 
 def _count_calls(actions: Sequence[Action]) -> int:
@@ -101,19 +101,19 @@ def _stamp_code() -> Printed:
     """Books the time since the previous stamp."""
     f = Function(INT32)
     constants = f.parameter(POINTER)
-    clock, log, totals = (f.load(constants, n * _WORD, POINTER) for n in (_CLOCK, _LOG, _TOTALS))
+    clock, log, totals = (f.load(constants, n * WORD, POINTER) for n in (_CLOCK, _LOG, _TOTALS))
     f.call(clock, INT32, f.literal(time.CLOCK_MONOTONIC, INT32), log)
     seconds, nanoseconds, previous, count = (
-        f.load(log, n * _WORD, INT64) for n in (_SECONDS, _NANOSECONDS, _PREVIOUS, _EVENT_COUNT)
+        f.load(log, n * WORD, INT64) for n in (_SECONDS, _NANOSECONDS, _PREVIOUS, _EVENT_COUNT)
     )
     now = seconds * 10**9 + nanoseconds
-    f.store(log, _PREVIOUS * _WORD, now)
+    f.store(log, _PREVIOUS * WORD, now)
     f.store(totals, 0, f.load(totals, 0, INT64) + (now - previous))
-    f.store(totals, _WORD, f.load(totals, _WORD, INT64) + 1)
+    f.store(totals, WORD, f.load(totals, WORD, INT64) + 1)
     with f.when(count < MOST_EVENTS):
-        event = (count.index * 2 + _EVENTS) * _WORD
-        f.store(log, event, f.load(constants, _NUMBER * _WORD, INT64))
-        f.store(log, event + _WORD, now)
-        f.store(log, _EVENT_COUNT * _WORD, count + 1)
+        event = (count.index * 2 + _EVENTS) * WORD
+        f.store(log, event, f.load(constants, _NUMBER * WORD, INT64))
+        f.store(log, event + WORD, now)
+        f.store(log, _EVENT_COUNT * WORD, count + 1)
     f.return_(0)
     return print_function(f)

@@ -17,7 +17,8 @@ from nnkiln.ir.types import BOOL, INT64, Array, DType
 from nnkiln.targets.native.code.index import Affine
 
 POINTER: DType = np.dtype(object)
-INDEX = INT64
+WORD = POINTER.itemsize
+INDEX = INT64  # of this process; a function for a device names its own
 
 Index: TypeAlias = Affine["Reg"]
 ZERO: Index = Affine()
@@ -146,7 +147,7 @@ class Reg:
 
     @property
     def index(self) -> Index:
-        return Affine(0, ((self.to(INDEX), 1),))
+        return Affine(0, ((self.to(self.function.index), 1),))
 
 
 def join(parts: Sequence[Reg]) -> Reg:
@@ -182,8 +183,8 @@ class Variable:
 class Function:
     """A function under construction. Equal pure instructions are recorded only once."""
 
-    def __init__(self, result: DType) -> None:
-        self.result = result
+    def __init__(self, result: DType, index: DType = INDEX) -> None:
+        self.result, self.index = result, index
         self.parameters: list[Reg] = []
         self.variables: list[Reg] = []
         self.body: list[Instruction] = []
@@ -211,7 +212,7 @@ class Function:
 
     def compute(self, index: Index | int) -> Reg:
         if not isinstance(index, Affine):
-            return self.literal(index, INDEX)
+            return self.literal(index, self.index)
         if not index.terms:
             return self.compute(index.constant)
         products = [term if factor == 1 else term * factor for term, factor in index.terms]
@@ -232,7 +233,7 @@ class Function:
         if divisor == 1:
             quotient = index
         elif index.terms:
-            unsigned = np.dtype(f"u{INDEX.itemsize}")
+            unsigned = np.dtype(f"u{self.index.itemsize}")
             quotient = (self.compute(index).to(unsigned) / divisor).index
         else:
             quotient = Affine(index.constant // divisor)
@@ -266,8 +267,8 @@ class Function:
         """Whether a shared word held `old`, in which case it now holds `new`."""
         return self.effect("swap_if", (address, old, new), BOOL, 1)
 
-    def address_of(self, function: str) -> Reg:
-        return self.pure("address_of", POINTER, 1, (), function)
+    def address_of(self, symbol: str) -> Reg:
+        return self.pure("address_of", POINTER, 1, (), symbol)
 
     def prefetch(self, base: Reg, offset: Index | int) -> None:
         """Start to bring a line into L2. Any address will do, since it never faults."""
@@ -290,7 +291,7 @@ class Function:
         if count == Affine(1):
             yield ZERO
             return
-        counter = self._new(INDEX, 1)
+        counter = self._new(self.index, 1)
         counter.extent = None if count.terms else count.constant
         with self._nested("loop", counter, self.compute(count)):
             yield counter.index

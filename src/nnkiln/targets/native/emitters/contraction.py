@@ -15,10 +15,11 @@ from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.elementwise import finish
 from nnkiln.targets.native.emitters.excess import each_excess_step, excess_steps
-from nnkiln.targets.native.emitters.kernel import ALIGNMENT, Kernel, Site
+from nnkiln.targets.native.emitters.kernel import Kernel, Site
 from nnkiln.targets.native.emitters.primitives import chained_dot, packing_order
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.problems import Contraction
+from nnkiln.targets.native.processors import CACHE_LINE
 from nnkiln.targets.native.schedules.contraction import ContractionSchedule, is_far
 from nnkiln.targets.native.views import View
 
@@ -98,7 +99,7 @@ def _prefetch_pixels(kernel: Kernel, problem: Contraction, result: View, place: 
         if is_far(kernel.cpu, view) and 0 < tile_bytes <= _PAGE:
             part = -(-tile_bytes // place.panel.count)
             ahead = weighted_sum(place.pixels[0], strides) * size + place.number * part + _PAGE
-            for line in range(0, part, ALIGNMENT):
+            for line in range(0, part, CACHE_LINE):
                 kernel.f.prefetch(kernel.pointer(view), ahead + line)
 
 
@@ -172,7 +173,7 @@ def _weights(
             # After the last panel lie the weights of the next layer.
             pace = -(-step_bytes // schedule.block)
             ahead = start + steps * step_bytes + (at.tile * steps + step) * pace
-            for line in range(0, pace, ALIGNMENT):
+            for line in range(0, pace, CACHE_LINE):
                 kernel.f.prefetch(kernel.constants, ahead + line)
         offset = start + step * step_bytes + vector * vector_size * stored.itemsize
         return kernel.f.load(kernel.constants, offset, stored, vector_size).to(kind.weights)

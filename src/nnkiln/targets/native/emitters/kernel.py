@@ -10,14 +10,12 @@ from functools import lru_cache
 import numpy as np
 
 from nnkiln.ir.types import INT32, INT64, Array, Shape
-from nnkiln.targets.native.code.builder import INDEX, POINTER, ZERO, Function, Index, Reg, join
+from nnkiln.targets.native.code.builder import POINTER, ZERO, Function, Index, Reg, join
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.schedules import sharing
 from nnkiln.targets.native.views import View, at_rank, dense_strides
-
-ALIGNMENT = 64  # a cache line, and the widest vector
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -99,7 +97,7 @@ class Kernel:
 
     def __init__(self, cpu: Processor, interchangeable: Iterable[Array] = ()) -> None:
         self.cpu = cpu
-        self.f = Function(INT32)
+        self.f = Function(INT32, cpu.index)
         self.arguments: list[View | int] = []
         self.failures: list[str] = []
         self.constants = self.f.parameter(POINTER)
@@ -126,13 +124,13 @@ class Kernel:
     def number(self, value: int) -> Reg:
         """An argument: unlike a literal, it lets other calls share the function."""
         self.arguments.append(value)
-        return self.f.parameter(INDEX)
+        return self.f.parameter(self.f.index)
 
     def pack(self, piece: Piece) -> int:
         """Add to the kernel's constants. Returns the place, in bytes."""
         place = self.packed_bytes
         self.packed.append((place, piece))
-        self.packed_bytes += -(-piece.nbytes // ALIGNMENT) * ALIGNMENT
+        self.packed_bytes += self.cpu.aligned(piece.nbytes)
         return place
 
     def pack_once(self, array: Array, rows: _Rows | None = None) -> int:
@@ -166,7 +164,7 @@ class Kernel:
         """Make it a kernel that is called once for each `share`, its second parameter."""
         if shares > 1:
             self.shares, self.shared_cycles = shares, cycles
-            self.share = self.f.parameter(INDEX).index
+            self.share = self.f.parameter(self.f.index).index
             self.f.parameters.insert(1, self.f.parameters.pop())
 
     def own_part(self, count: int, rounds_up: bool = True) -> tuple[Index, Index]:

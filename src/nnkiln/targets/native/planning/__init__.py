@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from nnkiln.ir.graph import Graph
-from nnkiln.ir.types import TensorType
+from nnkiln.ir.types import Array, TensorType
 
 # Importing a family enters its steps in the table.
 from nnkiln.targets.native.planning import arithmetic, control, indexing, movement  # noqa: F401
@@ -17,11 +19,24 @@ from nnkiln.targets.native.planning.planner import (
     Loop,
     Observer,
     Planner,
+    Tape,
 )
 from nnkiln.targets.native.processors import Processor
-from nnkiln.targets.native.views import Buffer, Encoding, Space
+from nnkiln.targets.native.views import Buffer, Encoding, Space, View
 
-__all__ = ["STEPS", "Action", "Branch", "Call", "Loop", "Observer", "plan_actions", "variables_of"]
+__all__ = [
+    "STEPS",
+    "Action",
+    "Branch",
+    "Call",
+    "Loop",
+    "Observer",
+    "Tape",
+    "first_values",
+    "interface_of",
+    "plan_actions",
+    "variables_of",
+]
 
 
 def variables_of(graph: Graph) -> Mapping[str, TensorType]:
@@ -29,17 +44,33 @@ def variables_of(graph: Graph) -> Mapping[str, TensorType]:
     return {node.attrs["name"]: node.inputs[0].type for node in stateful}
 
 
-def plan_actions(
-    graph: Graph, cpu: Processor, on_kernel: Observer = lambda _: None
-) -> list[Action]:
-    """The caller's tensors are the inputs, the outputs and the variables, in that order."""
-    variables = variables_of(graph)
-    tensors = [*(x.type for x in (*graph.inputs, *graph.outputs)), *variables.values()]
-    views = [
-        Buffer(Space.CALLER, Encoding(x.dtype), x.shape, position=position).whole(x.dtype)
+def first_values(graph: Graph) -> dict[str, Array]:
+    """Of the variables. One that is only ever assigned starts at zero."""
+    given = {n.attrs["name"]: n.inputs[0].data for n in graph.nodes if n.op == "variable"}
+    return {
+        name: np.array(given[name], order="C") if name in given else np.zeros(x.shape, x.dtype)
+        for name, x in variables_of(graph).items()
+    }
+
+
+def interface_of(graph: Graph, space: Space) -> list[View]:
+    """The inputs, the outputs and the variables, in that order."""
+    tensors = [*(x.type for x in (*graph.inputs, *graph.outputs)), *variables_of(graph).values()]
+    return [
+        Buffer(space, Encoding(x.dtype), x.shape, position=position).whole(x.dtype)
         for position, x in enumerate(tensors)
     ]
+
+
+def plan_actions(
+    graph: Graph,
+    cpu: Processor,
+    on_kernel: Observer = lambda _: None,
+    interface: Sequence[View] | None = None,
+) -> list[Action]:
+    """By default, the `interface` lies in the caller's memory."""
+    views = interface or interface_of(graph, Space.CALLER)
     inputs, outputs = len(graph.inputs), len(graph.outputs)
     planner = Planner(graph, cpu, views[:inputs], views[inputs : inputs + outputs], on_kernel)
-    planner.variables = dict(zip(variables, views[inputs + outputs :], strict=True))
+    planner.variables = dict(zip(variables_of(graph), views[inputs + outputs :], strict=True))
     return planner.plan()

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from nnkiln.ir.graph import Graph, Node, Origin, Value
 from nnkiln.ir.types import FLOAT32, Shape, is_integer
 from nnkiln.targets.native import problems
-from nnkiln.targets.native.code.llvm_text import Printed, print_function
+from nnkiln.targets.native.code.languages import print_in
+from nnkiln.targets.native.code.llvm_text import Printed
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.border import emit_border
 from nnkiln.targets.native.emitters.kernel import Kernel
@@ -63,7 +64,29 @@ class Loop:
     body: Sequence[Action]
 
 
-Action: TypeAlias = Call | Branch | Loop
+class Turn(NamedTuple):
+    call: int  # among those of the tape
+    rows: tuple[int, ...]  # for each of the call's `moving` arguments
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RowCall:
+    """A call for one row of an image. Some of its views move down by so many rows each turn."""
+
+    call: Call
+    moving: tuple[int, ...]  # positions among the arguments
+    pitches: tuple[int, ...]  # the bytes from one row of each to the next
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tape:
+    """Calls that take turns, in an order that is kept as a table."""
+
+    calls: Sequence[RowCall]
+    turns: Sequence[Turn]
+
+
+Action: TypeAlias = Call | Branch | Loop | Tape
 # Plans a node, and returns where its results are.
 Step: TypeAlias = Callable[["Planner", Node], View | Sequence[View]]
 STEPS: dict[str, Step] = {}
@@ -131,7 +154,7 @@ class Planner:
         yield kernel
         kernel.f.return_(0)
         call = Call(
-            print_function(kernel.f),
+            print_in(self.cpu.language, kernel.f),
             tuple(kernel.arguments),
             tuple(kernel.packed),
             kernel.packed_bytes,

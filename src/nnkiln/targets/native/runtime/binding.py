@@ -11,7 +11,8 @@ import numpy as np
 
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array
-from nnkiln.targets.native.runtime.entry import WORD, Header, Tensor, addresses, entry_code
+from nnkiln.targets.native.code.builder import WORD
+from nnkiln.targets.native.runtime.entry import Header, Tensor, addresses, entry_code
 from nnkiln.targets.native.runtime.loader import Loaded, load
 from nnkiln.targets.native.runtime.memory import aligned_bytes
 from nnkiln.targets.native.runtime.pool import pool_for

@@ -14,12 +14,10 @@ from functools import cache
 import numpy as np
 
 from nnkiln.ir.types import INT32, DType
-from nnkiln.targets.native.code.builder import INDEX, POINTER, Function, Index, Reg
+from nnkiln.targets.native.code.builder import INDEX, POINTER, WORD, Function, Index, Reg
 from nnkiln.targets.native.code.llvm_text import print_function, print_module
 from nnkiln.targets.native.code.machine import host_machine, object_code
 from nnkiln.targets.native.runtime.loader import Loaded, load, support_code
-
-WORD = POINTER.itemsize
 
 
 class Header(IntEnum):

@@ -9,10 +9,10 @@ from __future__ import annotations
 import time
 
 from nnkiln.ir.types import INT32
-from nnkiln.targets.native.code.builder import INDEX, POINTER, Function, Index, Reg
+from nnkiln.targets.native.code.builder import INDEX, POINTER, WORD, Function, Index, Reg
 from nnkiln.targets.native.code.llvm_text import print_function, print_module
 from nnkiln.targets.native.code.machine import object_code
-from nnkiln.targets.native.processors import host
+from nnkiln.targets.native.processors import FloatMode, host
 from nnkiln.targets.native.runtime.loader import Loaded, load_all, support_code
 from nnkiln.targets.native.runtime.pool_layout import (
     MOST_ARGUMENTS,
@@ -23,7 +23,6 @@ from nnkiln.targets.native.runtime.pool_layout import (
     State,
 )
 
-WORD = POINTER.itemsize
 # All times are in nanoseconds.
 _SPIN_TIME = 300_000  # after an inference, before a worker sleeps
 _LOOKS_BETWEEN_YIELDS = 256
@@ -79,7 +78,7 @@ def _enter() -> Function:
     job.set(Job.HAS_POOL, 0)
     with f.when(_now(pool, job.at(Job.TIME)) >= pool.number(Pool.RESTS_UNTIL)):
         job.set(Job.HAS_POOL, pool.changes(Pool.IS_TAKEN, 0, 1).to(INDEX))
-        job.set(Job.FLOAT_MODE, host().float_mode.get(f).to(INDEX))
+        job.set(Job.FLOAT_MODE, _float_mode().get(f).to(INDEX))
     f.return_(0)
     return f
 
@@ -133,7 +132,7 @@ def _share() -> Function:
 def _work() -> Function:
     f = Function(POINTER)
     slot = _Words(f.parameter(POINTER))
-    pool, clock, mode = _Words(slot.pointer(Slot.POOL)), slot.at(Slot.TIME), host().float_mode
+    pool, clock, mode = _Words(slot.pointer(Slot.POOL)), slot.at(Slot.TIME), _float_mode()
     last_needed = f.variable(f.compute(0))
     with f.repeat():
         with f.when(_comes(slot, State.OFFERED)):
@@ -191,3 +190,9 @@ def _rest(pool: _Words, now: Reg) -> None:
         length = doubled.where(now - ended < _SOON, _SHORTEST_REST)
         pool.set(Pool.LAST_REST, length)
         pool.set(Pool.RESTS_UNTIL, now + length)
+
+
+def _float_mode() -> FloatMode:
+    mode = host().float_mode
+    assert mode
+    return mode

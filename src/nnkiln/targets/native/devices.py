@@ -1,0 +1,69 @@
+"""The processors that `nnkiln build` writes code for, beside those that run it in place."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from nnkiln.ir.types import FLOAT32, INT8, INT32, INT64
+from nnkiln.targets.native.code.machine import Machine
+from nnkiln.targets.native.processors import PROCESSORS, Dot, Processor
+
+_FLOATS = Dot(FLOAT32, FLOAT32, FLOAT32, accumulates=False)
+_BYTES = Dot(INT8, INT8, INT32)
+
+_SCALAR = Processor(
+    name="cortex-m0plus",
+    machine=Machine("thumbv6m-none-eabi", "cortex-m0plus"),
+    needs=frozenset(),
+    vector_bytes=4,
+    registers=8,
+    dots=(_FLOATS, _BYTES),
+    narrows=(),
+    float_mode=None,
+    has_fma=False,
+    has_rounding=False,
+    index=INT32,
+    alignment=4,
+    is_microcontroller=True,
+)
+_DSP = replace(
+    _SCALAR, name="cortex-m4", machine=Machine("thumbv7em-none-eabi", "cortex-m4"), registers=14
+)
+_HELIUM = replace(
+    _DSP, name="cortex-m55", machine=Machine("thumbv8.1m.main-none-eabi", "cortex-m55")
+)
+_RISC_V = replace(
+    _SCALAR,
+    name="rv32imac",
+    machine=Machine("riscv32-none-elf", "generic-rv32", "+m,+a,+c"),
+    registers=27,
+)
+# For any compiler and processor.
+PORTABLE_C = replace(_SCALAR, name="c99", registers=14, alignment=8, language="c")
+
+
+def _core(base: Processor, triple: str, name: str) -> Processor:
+    return replace(base, name=name, machine=replace(base.machine, triple=triple, cpu=name))
+
+
+DEVICES = {
+    processor.name: processor
+    for processor in (
+        _SCALAR,
+        _DSP,
+        _core(_DSP, "thumbv7em-none-eabi", "cortex-m7"),
+        _core(_DSP, "thumbv8m.main-none-eabi", "cortex-m33"),
+        _HELIUM,
+        _RISC_V,
+        replace(
+            _RISC_V,
+            name="rv64gc",
+            machine=Machine("riscv64-none-elf", "generic-rv64", "+m,+a,+f,+d,+c"),
+            index=INT64,
+            alignment=8,
+        ),
+        _core(PROCESSORS["armv8-a"], "aarch64-unknown-linux-gnu", "cortex-a53"),
+        _core(PROCESSORS["armv8-a+dotprod"], "aarch64-unknown-linux-gnu", "cortex-a76"),
+        *PROCESSORS.values(),
+    )
+}

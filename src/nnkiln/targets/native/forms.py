@@ -1,0 +1,34 @@
+"""The forms that a core graph takes before it is planned."""
+
+from __future__ import annotations
+
+from nnkiln.core.ops import OPS, Kind
+from nnkiln.ir.graph import Graph
+from nnkiln.ir.types import is_float
+from nnkiln.passes.constant_folding import fold_constants
+from nnkiln.passes.fusion import fuse
+from nnkiln.passes.repetitions import broadcast_repetitions
+from nnkiln.passes.simplification import simplify
+from nnkiln.passes.unit_axes import sink_unit_reshapes
+from nnkiln.targets.native.emitters.tables import is_shuffled
+from nnkiln.targets.native.legalization import legalize
+from nnkiln.targets.native.pairing import pair_channels
+from nnkiln.targets.native.processors import FloatMode, Processor
+
+
+def legal_form(graph: Graph, cpu: Processor) -> Graph:
+    return pair_channels(sink_unit_reshapes(simplify(fold_constants(legalize(graph)))), cpu)
+
+
+def fused_form(legal: Graph, cpu: Processor) -> Graph:
+    # Shuffles need full vectors of bytes, and more registers than an epilogue has to spare.
+    return broadcast_repetitions(fuse(legal, apart=lambda node: is_shuffled(cpu, node)))
+
+
+def flushing_mode(legal: Graph, cpu: Processor) -> FloatMode | None:
+    """In sums of float products, subnormal numbers can cost a hundred cycles each."""
+    sums_floats = any(
+        OPS[node.op].kind in (Kind.CONTRACTION, Kind.WINDOW) and is_float(node.output.dtype)
+        for node in legal.walk()
+    )
+    return cpu.float_mode if sums_floats and not cpu.strict else None
