@@ -26,6 +26,9 @@ class Dot:
 
     If there is a `widening` instruction, the first only sums pairs, in 16 bits. That is exact for
     small weights alone (see `excess`). The pairs of a `chain` of steps are added before widening.
+
+    If there is an `unpacking` instruction, the first multiplies the two halves of a word, and bytes
+    must be spread over those (see `primitives.unpack`).
     """
 
     data: DType
@@ -36,6 +39,7 @@ class Dot:
     intrinsics: Mapping[int, str] = field(default_factory=dict)
     widening: Mapping[int, str] = field(default_factory=dict)
     chain: int = 1
+    unpacking: str = ""
 
     def step_cost(self, chain: int) -> float:
         """Against a product and an addition. Measured on Zen 3."""
@@ -93,6 +97,11 @@ class Processor:
     is_microcontroller: bool = False
     short_code: bool = False  # whether to give up speed for flash
     language: str = "llvm"  # that its kernels are printed in
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether a register holds one word at most, so that vectors would only unroll code."""
+        return self.vector_bytes <= INT32.itemsize
 
     def aligned(self, nbytes: int) -> int:
         return -(-nbytes // self.alignment) * self.alignment
