@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph
-from nnkiln.ir.types import is_float
+from nnkiln.ir.types import INT16, is_float
 from nnkiln.passes.constant_folding import fold_constants
+from nnkiln.passes.dead_channels import drop_dead_channels
 from nnkiln.passes.fusion import fuse
 from nnkiln.passes.repetitions import broadcast_repetitions
 from nnkiln.passes.simplification import simplify
@@ -17,7 +18,11 @@ from nnkiln.targets.native.processors import FloatMode, Processor
 
 
 def legal_form(graph: Graph, cpu: Processor) -> Graph:
-    return pair_channels(sink_unit_reshapes(simplify(fold_constants(legalize(graph)))), cpu)
+    legal = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
+    if cpu.is_microcontroller:
+        # A word of bytes, or a vector of them widened to 16 bits.
+        legal = drop_dead_channels(legal, multiple=max(4, cpu.lanes(INT16)))
+    return pair_channels(legal, cpu)
 
 
 def fused_form(legal: Graph, cpu: Processor) -> Graph:
