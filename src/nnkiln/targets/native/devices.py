@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nnkiln.ir.types import FLOAT32, INT8, INT32, INT64
+from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64
 from nnkiln.targets.native.code.machine import Machine
 from nnkiln.targets.native.processors import PROCESSORS, Dot, Processor
 
 _FLOATS = Dot(FLOAT32, FLOAT32, FLOAT32, accumulates=False)
 _BYTES = Dot(INT8, INT8, INT32)
+_SMLAD = Dot(INT8, INT8, INT32, depth=4, intrinsics={4: "arm.smlad"}, unpacking="arm.sxtb16")
+_DSP_DOTS = (
+    _FLOATS,
+    _SMLAD,
+    replace(_SMLAD, data=INT16),
+    replace(_SMLAD, data=INT16, weights=INT16, depth=2),
+    _BYTES,
+)
 
 _SCALAR = Processor(
     name="cortex-m0plus",
-    machine=Machine("thumbv6m-none-eabi", "cortex-m0plus"),
+    machine=Machine("thumbv6m-unknown-none-eabi", "cortex-m0plus"),
     needs=frozenset(),
     vector_bytes=4,
     registers=8,
@@ -27,10 +35,10 @@ _SCALAR = Processor(
     is_microcontroller=True,
 )
 _DSP = replace(
-    _SCALAR, name="cortex-m4", machine=Machine("thumbv7em-none-eabi", "cortex-m4"), registers=14
+    _SCALAR, name="cortex-m4", machine=Machine("thumbv7em-unknown-none-eabi", "cortex-m4"), registers=14
 )
 _HELIUM = replace(
-    _DSP, name="cortex-m55", machine=Machine("thumbv8.1m.main-none-eabi", "cortex-m55")
+    _DSP, name="cortex-m55", machine=Machine("thumbv8.1m.main-unknown-none-eabi", "cortex-m55")
 )
 _RISC_V = replace(
     _SCALAR,
@@ -51,8 +59,8 @@ DEVICES = {
     for processor in (
         _SCALAR,
         _DSP,
-        _core(_DSP, "thumbv7em-none-eabi", "cortex-m7"),
-        _core(_DSP, "thumbv8m.main-none-eabi", "cortex-m33"),
+        _core(_DSP, "thumbv7em-unknown-none-eabi", "cortex-m7"),
+        _core(_DSP, "thumbv8m.main-unknown-none-eabi", "cortex-m33"),
         _HELIUM,
         _RISC_V,
         replace(

@@ -101,16 +101,28 @@ def choose_dot(cpu: Processor, node: Node) -> Dot:
         )
     faster: list[Dot] = []
     for dot in cpu.dots:
-        if dot.sums == sums and _holds(dot.data, x.dtype):
+        if dot.sums == sums and _holds(dot.data, x.dtype) and _suits(cpu, node, dot):
             if not dot.widening and _weights_fit(node, weights, dot):
                 return _cheapest(cpu, node, dot, faster)
             faster.append(dot)
+    if cpu.is_microcontroller and not is_float(sums):
+        narrow = (Dot(x.dtype, dtype, sums) for dtype in (INT8, INT16, weights.dtype, sums))
+        return next(dot for dot in narrow if _weights_fit(node, weights, dot))
     return Dot(sums, sums, sums, accumulates=False)
+
+
+def _suits(cpu: Processor, node: Node, dot: Dot) -> bool:
+    if cpu.is_microcontroller and dot.data.itemsize > node.inputs[0].dtype.itemsize:
+        return False
+    # The products of a depthwise convolution go to different sums.
+    return not dot.unpacking or node.op != "depthwise_conv2d"
 
 
 def _cheapest(cpu: Processor, node: Node, fitting: Dot, faster: Sequence[Dot]) -> Dot:
     """The `faster` ones do not hold all weights, and so have an excess to make up for."""
     x, weights = node.inputs[:2]
+    if cpu.is_microcontroller:
+        return fitting
     if not faster or node.op != "conv2d" or weights.data is None or weights.dtype.itemsize > 1:
         return fitting
     _, height, width, depth = weights.shape

@@ -246,15 +246,30 @@ class Function:
             base = self.once((base, terms), lambda: self._offset(base, Affine(0, terms)))
         return self._offset(base, offset.constant) if offset.constant else base
 
-    def load(self, base: Reg, offset: Index | int, dtype: DType, lanes: int = 1) -> Reg:
-        return self.effect("load", (self.address(base, offset),), dtype, lanes)
+    def load(
+        self, base: Reg, offset: Index | int, dtype: DType, lanes: int = 1, align: int = 0
+    ) -> Reg:
+        """The address is a multiple of `align`, by default of the size of an element."""
+        return self.effect("load", (self.address(base, offset),), dtype, lanes, align)
 
-    def read(self, base: Reg, offset: Index | int, dtype: DType, lanes: int = 1) -> Reg:
+    def read(
+        self, base: Reg, offset: Index | int, dtype: DType, lanes: int = 1, align: int = 0
+    ) -> Reg:
         """Load memory that will not change while the result is in scope, and so only once."""
-        return self.pure("load", dtype, lanes, (self.address(base, offset),), lanes)
+        address = self.address(base, offset)
+        return self.once(
+            (address, dtype, lanes), lambda: self.load(address, 0, dtype, lanes, align)
+        )
 
-    def store(self, base: Reg, offset: Index | int, value: Reg) -> None:
-        self.append("store", (self.address(base, offset), value))
+    def store(self, base: Reg, offset: Index | int, value: Reg, align: int = 0) -> None:
+        self.append("store", (self.address(base, offset), value), align)
+
+    def pin(self, value: Reg) -> Reg:
+        """The same integer or pointer, which the compiler must have in a register at this point.
+
+        Pins, loads and stores stay in order, and the compiler knows nothing of the result.
+        """
+        return self.effect("pin", (value,), value.dtype, 1)
 
     def load_shared(self, address: Reg, dtype: DType) -> Reg:
         """All that another thread did before it stored this word is visible afterwards."""

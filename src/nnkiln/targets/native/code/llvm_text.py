@@ -251,7 +251,7 @@ class _Printer:
             _type(np.dtype(np.uint8), result.lanes) if result.dtype == BOOL else _type_of(result)
         )
         address = _typed(instruction.operands[0])
-        text = f"load {stored}, {address}, align {result.dtype.itemsize}"
+        text = f"load {stored}, {address}, align {instruction.detail or result.dtype.itemsize}"
         if result.dtype == BOOL:
             return f"icmp ne {stored} {self._temporary(text)}, zeroinitializer"
         return text
@@ -306,7 +306,13 @@ class _Printer:
         if value.dtype == BOOL:
             stored = _type(np.dtype(np.uint8), value.lanes)
             text = f"{stored} {self._temporary(f'zext {text} to {stored}')}"
-        self.lines.append(f"store {text}, {_typed(address)}, align {value.dtype.itemsize}")
+        align = instruction.detail or value.dtype.itemsize
+        self.lines.append(f"store {text}, {_typed(address)}, align {align}")
+
+    def pin(self, result: Reg, instruction: Instruction) -> str:
+        """Assembly that is empty needs no assembler."""
+        (value,) = instruction.operands
+        return f'call {_type_of(result)} asm sideeffect "", "=r,0"({_typed(value)})'
 
     def prefetch(self, instruction: Instruction) -> None:
         read_data_into_l2 = [("i32", "0"), ("i32", "2"), ("i32", "1")]
@@ -380,6 +386,7 @@ _EXPRESSIONS: dict[str, Callable[[_Printer, Reg, Instruction], str]] = {
     "min": _Printer.extremum,
     "offset": _Printer.offset,
     "pick": _Printer.pick,
+    "pin": _Printer.pin,
     "select": _Printer.select,
     "swap_if": _Printer.swap_if,
     "view": _Printer.convert,

@@ -237,7 +237,7 @@ def _accumulate(
     def data(corner: Index) -> Reg:
         if kind.depth == 1:
             return f.load(base, corner * stored.itemsize, stored).to(kind.data).splat(lanes)
-        word = f.load(base, corner * stored.itemsize, kind.sums)
+        word = f.load(base, corner * stored.itemsize, kind.sums, align=stored.itemsize)
         return word.splat(lanes).view(kind.data)
 
     def add(along: Index, columns: Sequence[Sequence[Reg]]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnkiln.ir.types import INT16, INT32, Array, DType, is_float, limits
+from nnkiln.ir.types import INT8, INT16, INT32, UINT32, Array, DType, is_float, limits
 from nnkiln.targets.native.code.builder import Reg, join
 from nnkiln.targets.native.processors import Dot, Narrow, Processor
 
@@ -22,6 +22,10 @@ def multiply_add(cpu: Processor, a: Reg, b: Reg | float, c: Reg | float) -> Reg:
 
 
 def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
+    if kind.unpacking:
+        for pair in zip(_as_halves(kind, data), _as_halves(kind, weights), strict=True):
+            sums = dot_of_halves(kind, sums, *pair)
+        return sums
     if intrinsic := kind.intrinsics.get(sums.lanes * sums.dtype.itemsize):
         if kind.widening:
             return chained_dot(cpu, kind, sums, [data], [weights])
@@ -30,6 +34,42 @@ def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
         return result if kind.accumulates else sums + result
     for step in range(kind.depth):
         sums = multiply_add(cpu, _part(data, step, kind), _part(weights, step, kind), sums)
+    return sums
+
+
+def _as_halves(kind: Dot, x: Reg) -> Sequence[Reg]:
+    if x.dtype.itemsize == 1:
+        return unpack(kind, x.view(INT32))
+    words = x.lanes // 2
+    return [x.pick((first, first + words)).view(INT32) for first in range(words)]
+
+
+def unpack(kind: Dot, word: Reg) -> tuple[Reg, Reg]:
+    """Signed bytes 0 and 2 of an int32 as the halves of one word, and 1 and 3 as another's."""
+    return spread(kind, word, 0), spread(kind, word, 1)
+
+
+def spread(kind: Dot, word: Reg, first: int) -> Reg:
+    """One of the words that `unpack` gives."""
+    if not kind.intrinsics:
+        low, high = ((word >> 8 * byte).to(INT8).to(INT32) for byte in (first, first + 2))
+        return (low & 0xFFFF) | (high << 16)
+    if first:  # The instruction rotates its operand for free.
+        word = ((word.to(UINT32) >> 8) | (word.to(UINT32) << 24)).to(INT32)
+    return word.function.pure("machine", INT32, 1, (word,), kind.unpacking)
+
+
+def halves_of(word: Reg) -> tuple[Reg, Reg]:
+    """The low and the high half, as int32. LLVM folds these into a product of two halves."""
+    return word.to(INT16).to(INT32), word >> 16
+
+
+def dot_of_halves(kind: Dot, sums: Reg, a: Reg, b: Reg) -> Reg:
+    """Adds the product of the low halves of two words, and that of the high halves."""
+    if intrinsic := kind.intrinsics.get(sums.dtype.itemsize):
+        return sums.function.pure("machine", sums.dtype, 1, (a, b, sums), intrinsic)
+    for x, y in zip(halves_of(a), halves_of(b), strict=True):
+        sums += (x * y).to(sums.dtype)
     return sums
 
 

@@ -37,6 +37,8 @@ def schedule_winograd(
     cpu: Processor, node: Node, direct: Contraction, schedule: ContractionSchedule
 ) -> WinogradSchedule | None:
     """None if the direct schedule is about as fast."""
+    if cpu.is_microcontroller:  # the weights would grow
+        return None
     if direct.x.shape[-1] < cpu.lanes(direct.dot.sums):  # too few to transform as a vector
         return None
     if cpu.strict and direct.dot.sums.kind == "f":
