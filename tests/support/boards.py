@@ -1,7 +1,7 @@
 """Links models into a program and runs it in QEMU, between guard bytes and on a painted stack."""
 
 import io
-import re
+import math
 import subprocess
 import tempfile
 from collections import Counter
@@ -27,6 +27,15 @@ MEMORY {{
 }}
 INCLUDE sections.ld
 """
+ARENA = """
+#include "{name}.h"
+static _Alignas(128) uint8_t {name}_memory[{NAME}_ARENA_ALIGN + {NAME}_ARENA_BYTES + 2 * {guard}];
+static uint8_t *const {name}_arena = {name}_memory + {guard} + {NAME}_ARENA_ALIGN;
+static void {name}_check_guards(void) {{
+    check_guard({name}_memory, {name}_arena - {name}_memory);
+    check_guard({name}_arena + {NAME}_ARENA_BYTES, {guard});
+}}
+"""
 
 
 class Board(NamedTuple):
@@ -35,6 +44,12 @@ class Board(NamedTuple):
     start: Path = HARNESS / "process.c"
     memory: str = ""
     instructions_per_tick: float = 0  # and so the resolution of a count
+
+
+class Program(NamedTuple):
+    name: str
+    files: dict  # NAME.h, and NAME.o or NAME.c
+    outputs: list  # anything with a dtype and a shape
 
 
 class Run(NamedTuple):
@@ -88,7 +103,6 @@ BOARDS = {
     "cortex-a53": _cortex_a("cortex-a53"),
     "cortex-a76": _cortex_a("cortex-a76"),
 }
-BOARDS |= {"armv8-a": BOARDS["cortex-a53"], "armv8-a+dotprod": BOARDS["cortex-a76"]}
 
 
 def call(command, folder):
@@ -156,13 +170,44 @@ def _shares(trace):
 def read_run(board, stream, like):
     """Takes the report of one `measure`, and then outputs of the types `like`."""
     status, ticks, stack_bytes = map(int, np.frombuffer(stream.read(12), np.int32))
-    outputs = [np.frombuffer(stream.read(y.nbytes), y.dtype).reshape(y.shape) for y in like]
+    outputs = [np.frombuffer(stream.read(_nbytes(y)), y.dtype).reshape(y.shape) for y in like]
     instructions = round(ticks * board.instructions_per_tick) if ticks >= 0 else None
     return Run(outputs, instructions, stack_bytes, status)
 
 
-def _abi_options(cpu):
-    return ["-mfloat-abi=hard"] if re.search("eabihf$", cpu.machine.triple) else []
+def _nbytes(tensor):
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def run_programs(board, steps, options=(), profile=None):
+    """A step is a Program and its inputs, or None for them to initialise it again.
+
+    Returns a Run for each step with inputs. Each arena is poisoned, and aligned no more than asked.
+    """
+    programs = {program.name: program for program, _ in steps}
+    heading, body, files = ['#include "harness.h"'], [], {}
+    for name, program in programs.items():
+        heading.append(ARENA.format(name=name, NAME=name.upper(), guard=GUARD_BYTES))
+        body += [f"poison({name}_memory, sizeof {name}_memory);", f"{name}_init({name}_arena);"]
+        files |= program.files
+    for (name, _, outputs), inputs in steps:
+        arena = f"{name}_arena"
+        if inputs is None:
+            body.append(f"{name}_init({arena});")
+            continue
+        body += [f"receive({name}_input_{k}({arena}), {x.nbytes});" for k, x in enumerate(inputs)]
+        body.append(f"measure({name}_run, {arena});")
+        body += [f"send({name}_output_{k}({arena}), {_nbytes(y)});" for k, y in enumerate(outputs)]
+        body.append(f"{name}_check_guards();")
+    files["script.c"] = "\n".join([*heading, "void script(void) {", *body, "}"])
+    calls = [(program, inputs) for program, inputs in steps if inputs is not None]
+    data = b"".join(x.tobytes() for _, inputs in calls for x in inputs)
+    sent = io.BytesIO(execute(board, files, data, options, profile))
+    return [read_run(board, sent, program.outputs) for program, _ in calls]
+
+
+def abi_options(cpu):
+    return ["-mfloat-abi=hard"] if cpu.machine.triple.endswith("eabihf") else []
 
 
 def run_image(image, cpu, inputs, like=None, profile=None):
@@ -170,32 +215,23 @@ def run_image(image, cpu, inputs, like=None, profile=None):
 
     Without it, each output is the bytes from its offset to the end of the arena.
     """
-    size, board = image.arena_bytes, BOARDS[cpu.name]
-    like = like or [np.empty(size - offset, np.uint8) for offset in image.outputs]
-    given = [*image.variables.items(), *zip(image.inputs, inputs, strict=True)]
-    start = GUARD_BYTES + cpu.alignment
-    script = f"""
-        #include "harness.h"
+    like = like or [np.empty(image.arena_bytes - offset, np.uint8) for offset in image.outputs]
+    places = {"input": [*image.variables, *image.inputs], "output": image.outputs}
+    header = f"""
+        #define M_ARENA_BYTES {image.arena_bytes}
+        #define M_ARENA_ALIGN {cpu.alignment}
+        #define m_init(arena)
         int run(const void *, void *, void *);
         extern const char weights[];
         __asm__(".section .rodata; .balign 64; weights: .incbin \\"weights\\"; .text");
-        static _Alignas(128) uint8_t memory[{start + size + GUARD_BYTES}];
-        static int enter(void *arena) {{ return run(weights, arena, 0); }}
-        void script(void) {{
-            uint8_t *arena = memory + {start};
-            poison(memory, sizeof memory);
-            {"".join(f"receive(arena + {offset}, {x.nbytes});" for offset, x in given)}
-            measure(enter, arena);
-            {"".join(f"send(arena + {o}, {y.nbytes});" for o, y in zip(image.outputs, like, strict=True))}
-            check_guard(memory, {start});
-            check_guard(arena + {size}, {GUARD_BYTES});
-        }}
+        static int m_run(void *arena) {{ return run(weights, arena, 0); }}
     """
+    for kind, offsets in places.items():
+        header += "".join(f"\n#define m_{kind}_{k}(a) (a + {o})" for k, o in enumerate(offsets))
     files = {
-        "script.c": script,
+        "m.h": header + "\n",
         "weights": image.weights.tobytes(),
-        "model.o": object_code(print_module(image.functions), cpu.machine),
+        "m.o": object_code(print_module(image.functions), cpu.machine),
     }
-    data = b"".join(x.tobytes() for _, x in given)
-    sent = execute(board, files, data, _abi_options(cpu), profile)
-    return read_run(board, io.BytesIO(sent), like)
+    step = Program("m", files, like), [*image.variables.values(), *inputs]
+    return run_programs(BOARDS[cpu.name], [step], abi_options(cpu), profile)[0]
