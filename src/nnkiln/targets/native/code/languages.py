@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from nnkiln.targets.native.code import llvm_text
+from nnkiln.targets.native.code import c_text, llvm_text
 from nnkiln.targets.native.code.builder import Function
 from nnkiln.targets.native.code.llvm_text import Printed
 
-_PRINTERS = {"llvm": llvm_text.print_function}
+_PRINTERS = {"c": c_text.print_function, "llvm": llvm_text.print_function}
 
 
 def print_in(language: str, function: Function, name: str | None = None) -> Printed:
