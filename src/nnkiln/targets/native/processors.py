@@ -39,7 +39,7 @@ class Dot:
     intrinsics: Mapping[int, str] = field(default_factory=dict)
     widening: Mapping[int, str] = field(default_factory=dict)
     chain: int = 1
-    unpacking: str = ""
+    unpacking: tuple[str, ...] = ()  # the plain instruction, and one that adds to both halves
 
     def step_cost(self, chain: int) -> float:
         """Against a product and an addition. Measured on Zen 3."""
@@ -86,6 +86,7 @@ class Processor:
     shuffles: Mapping[int, str] = field(default_factory=dict)
     has_fma: bool = True
     has_rounding: bool = True  # floor and rint
+    has_long_multiply: bool = True  # 32 by 32 bits to 64
     strict: bool = False  # whether floats keep subnormals, and NaN stays where it belongs
     threads: int = 1  # the most that a kernel is shared between
     pause: tuple[str | int, ...] = ("x86.sse2.pause",)  # for a thread that waits, with its operands
@@ -95,6 +96,7 @@ class Processor:
     alignment: int = CACHE_LINE  # of every buffer and every piece of the weights
     # Weights stay as small as they are in the file, and nothing is prefetched.
     is_microcontroller: bool = False
+    has_unaligned_words: bool = False  # whether a scalar core loads and stores them at any address
     short_code: bool = False  # whether to give up speed for flash
     language: str = "llvm"  # that its kernels are printed in
 

@@ -1,10 +1,10 @@
-"""Integers whose clamping is put off, so that it merges with the next clamp or with narrowing."""
+"""Integers whose clamping is put off to merge with the next or with narrowing; high products."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nnkiln.ir.types import DType, limits
+from nnkiln.ir.types import INT32, INT64, UINT32, DType, limits
 from nnkiln.targets.native.code.builder import Reg
 from nnkiln.targets.native.emitters.primitives import saturate
 from nnkiln.targets.native.processors import Processor
@@ -50,3 +50,16 @@ class Pending:
         if self.offset:
             reg += self.offset % 2 ** (8 * dtype.itemsize)
         return reg if moved is None else reg.pick(moved)
+
+
+def high_product(cpu: Processor, a: Reg, b: Reg, rounded: bool = False) -> Reg:
+    """The high half of a product of int32, to which 2**31 is added first if it is `rounded`."""
+    if cpu.has_long_multiply:
+        product = a.to(INT64) * b.to(INT64)
+        return ((product + (1 << 31) if rounded else product) >> 32).to(INT32)
+    (a_low, a_high), (b_low, b_high) = ((x & 0xFFFF, x >> 16) for x in (a, b))
+    middle = ((a_low * b_low).to(UINT32) >> 16).to(INT32) + a_high * b_low
+    other = a_low * b_high + (middle & 0xFFFF)
+    if rounded:
+        other += 1 << 15
+    return a_high * b_high + (middle >> 16) + (other >> 16)

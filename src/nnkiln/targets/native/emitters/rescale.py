@@ -14,6 +14,7 @@ from nnkiln.targets.native.emitters.integers import Pending
 from nnkiln.targets.native.emitters.maths.floats import shifter
 from nnkiln.targets.native.emitters.primitives import multiply_add
 from nnkiln.targets.native.emitters.scope import Element, Scope
+from nnkiln.targets.native.emitters.short_rescale import short_rescale
 from nnkiln.targets.native.requantization import FloatScale
 
 _SECOND_ROUNDING = 1 << 30
@@ -25,7 +26,10 @@ def rescale(scope: Scope, node: Node) -> Element:
     _check_scale(scope, node)
     centred = scope.pending(x).plus(-node.attrs["input_zp"])
     reg = centred.settled(scope.cpu, INT32 if centred.fits(INT32) else INT64)
-    if proved := scope.group.float_scales.get(node):
+    is_small = scope.cpu.is_microcontroller
+    if is_small and (short := short_rescale(scope, node, reg, _sign_matters(node))):
+        scaled = short
+    elif proved := scope.group.float_scales.get(node):
         scaled = _by_proved_float(scope, reg, proved)
     elif _can_round_by_adding(node):
         scaled = _by_adding_shifter(scope, reg, multiplier, centred.low + centred.offset)

@@ -11,6 +11,7 @@ from nnkiln.ir.types import DType, TensorType, is_integer, limits
 from nnkiln.targets.native.code.builder import Reg
 from nnkiln.targets.native.emitters.integers import Pending
 from nnkiln.targets.native.emitters.kernel import Kernel, Site
+from nnkiln.targets.native.integer_lines import IntegerLine
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.requantization import FloatScale
 from nnkiln.targets.native.views import View
@@ -28,6 +29,7 @@ class Group:
     result: Value
     destination: View
     float_scales: Mapping[Node, FloatScale] = field(default_factory=dict)
+    integer_lines: Mapping[Node, IntegerLine] = field(default_factory=dict)
 
     @staticmethod
     def copying(source: View, destination: View) -> Group:

@@ -10,9 +10,12 @@ from nnkiln.passes.fusion import anchor_of
 from nnkiln.passes.ranges import reach_of_sums
 from nnkiln.targets.native import problems
 from nnkiln.targets.native.emitters.contraction import emit_contraction
+from nnkiln.targets.native.emitters.scalar_contraction import emit_scalar_contraction
+from nnkiln.targets.native.emitters.scalar_window import emit_scalar_window
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.emitters.window import emit_window
 from nnkiln.targets.native.emitters.winograd import emit_winograd
+from nnkiln.targets.native.integer_lines import with_lines
 from nnkiln.targets.native.planning.placement import (
     new_view,
 )
@@ -21,6 +24,8 @@ from nnkiln.targets.native.planning.repeats import layer_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.requantization import FloatScale, float_scale
 from nnkiln.targets.native.schedules.contraction import schedule_contraction, with_threads
+from nnkiln.targets.native.schedules.scalar_contraction import schedule_scalar
+from nnkiln.targets.native.schedules.scalar_window import schedule_scalar_window
 from nnkiln.targets.native.schedules.window import schedule_window
 from nnkiln.targets.native.schedules.winograd import schedule_winograd
 from nnkiln.targets.native.views import View, dense_strides
@@ -30,8 +35,10 @@ from nnkiln.targets.native.views import View, dense_strides
 def _fused(planner: Planner, node: Node) -> View:
     body, home, cpu = node.attrs["body"], planner.homes[node.output], planner.cpu
     operands = dict(zip(body.inputs, map(planner.view, node.inputs), strict=True))
+    body, lines = with_lines(body, anchor_of(body)) if cpu.is_microcontroller else (body, {})
     anchor = anchor_of(body)
-    group = Group(body.nodes, operands, body.outputs[0], home, _float_scales(cpu, body, anchor))
+    scales = _float_scales(cpu, body, anchor)
+    group = Group(body.nodes, operands, body.outputs[0], home, scales, lines)
     if anchor is None or OPS[anchor.op].kind is Kind.REDUCTION:
         planner.loop_nest(group, anchor)
         return home
@@ -42,6 +49,10 @@ def _fused(planner: Planner, node: Node) -> View:
     x = planner.demanded(operand(0), anchor)
     if OPS[anchor.op].kind is Kind.WINDOW:
         window = problems.window(cpu, anchor, x)
+        if cpu.is_scalar:
+            with planner.kernel(tile := schedule_scalar_window(cpu, window, home.shape)) as kernel:
+                emit_scalar_window(kernel, group, anchor, window, tile)
+            return home
         tiling = schedule_window(cpu, window, home.shape)
         with planner.kernel(tiling) as kernel:
             emit_window(kernel, group, anchor, window, tiling)
@@ -54,7 +65,13 @@ def _fused(planner: Planner, node: Node) -> View:
     if planner.repeat(layer := layer_of(group, (problem.x, problem.weights, problem.bias))):
         return home
     epilogue = replace(group, nodes=tuple(each for each in group.nodes if each is not anchor))
-    schedule = schedule_contraction(cpu, problem, strides_of(epilogue, len(home.shape)))
+    strides = strides_of(epilogue, len(home.shape))
+    if problems.is_scalar(cpu, problem.dot):
+        tiles = schedule_scalar(cpu, problem, strides, len(epilogue.nodes))
+        with planner.kernel(tiles, layer) as kernel:
+            emit_scalar_contraction(kernel, group, anchor, problem, tiles)
+        return home
+    schedule = schedule_contraction(cpu, problem, strides)
     faster = schedule_winograd(cpu, anchor, problem, schedule)
     schedule = with_threads(cpu, problem, schedule)
     with planner.kernel(faster or schedule, layer) as kernel:
@@ -68,7 +85,7 @@ def _fused(planner: Planner, node: Node) -> View:
 def _float_scales(cpu: Processor, body: Graph, anchor: Node | None) -> dict[Node, FloatScale]:
     scales = {}
     for node in body.nodes:
-        if node.op == "rescale" and cpu.has_fma:
+        if node.op == "rescale" and cpu.has_fma and not cpu.is_microcontroller:
             follows_anchor = anchor and node.inputs[0] is anchor.output
             reach = reach_of_sums(anchor) if anchor and follows_anchor else None
             if scale := float_scale(node, reach):
