@@ -10,7 +10,9 @@ from nnkiln.targets.native.processors import PROCESSORS, Dot, Processor
 
 _FLOATS = Dot(FLOAT32, FLOAT32, FLOAT32, accumulates=False)
 _BYTES = Dot(INT8, INT8, INT32)
-_SMLAD = Dot(INT8, INT8, INT32, depth=4, intrinsics={4: "arm.smlad"}, unpacking="arm.sxtb16")
+_SMLAD = Dot(
+    INT8, INT8, INT32, depth=4, intrinsics={4: "arm.smlad"}, unpacking=("arm.sxtb16", "arm.sxtab16")
+)
 _DSP_DOTS = (
     _FLOATS,
     _SMLAD,
@@ -30,12 +32,17 @@ _SCALAR = Processor(
     float_mode=None,
     has_fma=False,
     has_rounding=False,
+    square_roots=(),
     index=INT32,
     alignment=4,
     is_microcontroller=True,
 )
 _DSP = replace(
-    _SCALAR, name="cortex-m4", machine=Machine("thumbv7em-unknown-none-eabi", "cortex-m4"), registers=14
+    _SCALAR,
+    name="cortex-m4",
+    machine=Machine("thumbv7em-unknown-none-eabi", "cortex-m4"),
+    registers=14,
+    dots=_DSP_DOTS,
 )
 _HELIUM = replace(
     _DSP, name="cortex-m55", machine=Machine("thumbv8.1m.main-unknown-none-eabi", "cortex-m55")
@@ -57,7 +64,7 @@ def _core(base: Processor, triple: str, name: str) -> Processor:
 DEVICES = {
     processor.name: processor
     for processor in (
-        _SCALAR,
+        replace(_SCALAR, has_long_multiply=False),
         _DSP,
         _core(_DSP, "thumbv7em-unknown-none-eabi", "cortex-m7"),
         _core(_DSP, "thumbv8m.main-unknown-none-eabi", "cortex-m33"),

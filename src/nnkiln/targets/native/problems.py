@@ -54,6 +54,7 @@ class Contraction:
     # Brings the weights into that form, if they are not in it yet.
     transform: Callable[[Array], Array] = np.asarray
     excess: Excess | None = None  # what the dot product cannot hold of the weights
+    weight_offset: int = 0  # to take from the weights so that they fit, and add as they are loaded
 
     @property
     def sets(self) -> int:
@@ -102,18 +103,35 @@ def choose_dot(cpu: Processor, node: Node) -> Dot:
     faster: list[Dot] = []
     for dot in cpu.dots:
         if dot.sums == sums and _holds(dot.data, x.dtype) and _suits(cpu, node, dot):
-            if not dot.widening and _weights_fit(node, weights, dot):
+            fits = _weights_fit(node, weights, dot) or _offsets_weights(cpu, node, dot)
+            if not dot.widening and fits:
                 return _cheapest(cpu, node, dot, faster)
             faster.append(dot)
     if cpu.is_microcontroller and not is_float(sums):
         narrow = (Dot(x.dtype, dtype, sums) for dtype in (INT8, INT16, weights.dtype, sums))
-        return next(dot for dot in narrow if _weights_fit(node, weights, dot))
+        return next(
+            dot
+            for dot in narrow
+            if _weights_fit(node, weights, dot) or _offsets_weights(cpu, node, dot)
+        )
     return Dot(sums, sums, sums, accumulates=False)
+
+
+def is_scalar(cpu: Processor, dot: Dot) -> bool:
+    return cpu.is_microcontroller and cpu.lanes(dot.sums) <= 1
+
+
+def _offsets_weights(cpu: Processor, node: Node, dot: Dot) -> bool:
+    """Whether bytes can stay bytes, whatever their zero point."""
+    in_bytes = node.inputs[1].dtype.itemsize == 1 and dot.weights == INT8
+    return in_bytes and node.op == "conv2d" and is_scalar(cpu, dot)
 
 
 def _suits(cpu: Processor, node: Node, dot: Dot) -> bool:
     if cpu.is_microcontroller and dot.data.itemsize > node.inputs[0].dtype.itemsize:
         return False
+    if dot.unpacking and node.op == "matmul":  # which reads its second operand where it lies
+        return dot.weights == node.inputs[1].dtype
     # The products of a depthwise convolution go to different sums.
     return not dot.unpacking or node.op != "depthwise_conv2d"
 
@@ -203,8 +221,11 @@ def convolution(cpu: Processor, node: Node, x: View) -> Contraction:
     runs = ((height, row * gap_down), (1 if whole_rows else width, column * gap_across))
     run_length = depth * width if whole_rows else depth
     weights = weights.reshape(sets, len(bias) // sets, height, width, depth)
-    excess = None
-    if dot.weights == INT8 and (dot.widening or not _weights_fit(node, node.inputs[1], dot)):
+    excess, weight_offset = None, 0
+    if _offsets_weights(cpu, node, dot):
+        least, most = limits(INT8)
+        weight_offset = min(int(weights.min()) - least, 0) + max(int(weights.max()) - most, 0)
+    elif dot.weights == INT8 and (dot.widening or not _weights_fit(node, node.inputs[1], dot)):
         weights, excess = split(by_steps(weights, run_length, dot), dot)
         run_length += -run_length % (dot.depth * dot.chain)
     return Contraction(
@@ -218,6 +239,7 @@ def convolution(cpu: Processor, node: Node, x: View) -> Contraction:
         bias=bias.reshape(sets, -1),
         batched=False,
         excess=excess,
+        weight_offset=weight_offset,
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from nnkiln.errors import OptionError, UnsupportedError
-from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16, DType
+from nnkiln.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from nnkiln.targets.native.code.machine import Machine, host_features, host_machine
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ class Processor:
     shuffles: Mapping[int, str] = field(default_factory=dict)
     has_fma: bool = True
     has_rounding: bool = True  # floor and rint
+    square_roots: tuple[DType, ...] = (FLOAT32, FLOAT64)  # the types that have an instruction
     has_long_multiply: bool = True  # 32 by 32 bits to 64
     strict: bool = False  # whether floats keep subnormals, and NaN stays where it belongs
     threads: int = 1  # the most that a kernel is shared between

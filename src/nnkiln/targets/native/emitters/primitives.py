@@ -49,14 +49,15 @@ def unpack(kind: Dot, word: Reg) -> tuple[Reg, Reg]:
     return spread(kind, word, 0), spread(kind, word, 1)
 
 
-def spread(kind: Dot, word: Reg, first: int) -> Reg:
-    """One of the words that `unpack` gives."""
+def spread(kind: Dot, word: Reg, first: int, offset: int = 0) -> Reg:
+    """One of the words that `unpack` gives, with `offset` added to each half."""
     if not kind.intrinsics:
         low, high = ((word >> 8 * byte).to(INT8).to(INT32) for byte in (first, first + 2))
-        return (low & 0xFFFF) | (high << 16)
+        return ((low + offset) & 0xFFFF) | ((high + offset) << 16)
     if first:  # The instruction rotates its operand for free.
         word = ((word.to(UINT32) >> 8) | (word.to(UINT32) << 24)).to(INT32)
-    return word.function.pure("machine", INT32, 1, (word,), kind.unpacking)
+    operands = (word.like((offset & 0xFFFF) * 0x10001), word) if offset else (word,)
+    return word.function.pure("machine", INT32, 1, operands, kind.unpacking[bool(offset)])
 
 
 def halves_of(word: Reg) -> tuple[Reg, Reg]:

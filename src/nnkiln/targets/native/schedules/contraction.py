@@ -52,9 +52,9 @@ def schedule_contraction(
     cpu: Processor, problem: Contraction, result_strides: Sequence[Shape]
 ) -> ContractionSchedule:
     """`result_strides` are those of all that the epilogue reads and writes."""
-    scattered_input = not _evenly_spaced(problem.pixels, problem.x_strides[1:])
+    scattered_input = not evenly_spaced(problem.pixels, problem.x_strides[1:])
     scattered = scattered_input + sum(
-        not (problem.batched or _evenly_spaced(problem.pixels, strides[:3]))
+        not (problem.batched or evenly_spaced(problem.pixels, strides[:3]))
         for strides in result_strides
     )
     best = min(
@@ -92,7 +92,7 @@ def is_far(cpu: Processor, view: View) -> bool:
     return is_float(view.dtype) and view.buffer.nbytes > 8 * cpu.l2_bytes
 
 
-def _evenly_spaced(sizes: Shape, strides: Shape) -> bool:
+def evenly_spaced(sizes: Shape, strides: Shape) -> bool:
     axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
     return all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
 
