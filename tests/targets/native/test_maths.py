@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import platform
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.types import FLOAT32, FLOAT64
+from nnkiln.targets.native.processors import host
 from support.native import every_processor, run_guarded
 
 COUNT = 250 * int(os.environ.get("NNKILN_TEST_ROUNDS", "8"))
@@ -131,3 +133,17 @@ def test_small_whole_powers_are_exact(cpu, dtype):
     for n, got in enumerate(powers):
         assert got.tolist() == [int(base) ** n for base in x]
     assert of_two.tolist() == [2.0 ** int(n) for n in x]
+
+
+@every_type
+@np.errstate(all="ignore")
+def test_a_square_root_without_the_instruction_is_correctly_rounded(dtype):
+    (operands,), b = unary_operands(dtype), Builder()
+    # The roots that are hardest to round are those of a square's neighbours.
+    squares = operands * np.nextafter(operands, math.inf)
+    tiny = np.arange(COUNT, dtype=dtype) * np.finfo(dtype).smallest_subnormal
+    x = np.concatenate([operands, squares, operands**2, tiny])
+    graph = b.graph(b.op("sqrt", b.input(dtype, x.shape)))
+    (got,) = run_guarded(graph, replace(host(), square_roots=()), [x])
+    np.testing.assert_array_equal(got, np.sqrt(x))
+    assert (np.signbit(got) == np.signbit(x))[x >= 0].all()

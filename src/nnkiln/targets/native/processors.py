@@ -39,6 +39,7 @@ class Dot:
     intrinsics: Mapping[int, str] = field(default_factory=dict)
     widening: Mapping[int, str] = field(default_factory=dict)
     chain: int = 1
+    across: bool = False  # whether a whole vector of products goes into one scalar sum
     unpacking: tuple[str, ...] = ()  # the plain instruction, and one that adds to both halves
 
     def step_cost(self, chain: int) -> float:

@@ -9,6 +9,7 @@ from nnkiln.targets.native.emitters.maths.exponentials import erf, exp, sigmoid,
 from nnkiln.targets.native.emitters.maths.floats import absolute, ceil, floor, to_integer
 from nnkiln.targets.native.emitters.maths.logarithms import log, power
 from nnkiln.targets.native.emitters.maths.remainders import remainder
+from nnkiln.targets.native.emitters.maths.roots import sqrt
 from nnkiln.targets.native.emitters.maths.trigonometry import atan2, cos, sin
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "remainder",
     "sigmoid",
     "sin",
+    "sqrt",
     "tanh",
     "to_integer",
 ]
