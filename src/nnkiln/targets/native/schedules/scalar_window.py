@@ -1,0 +1,82 @@
+"""Chooses the register tile of a window on a scalar core."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnkiln.ir.types import INT16, INT32, Shape, limits
+from nnkiln.targets.native.problems import Window
+from nnkiln.targets.native.processors import Dot, Processor
+
+_MOST_UNROLLED_TAPS = 9
+# Pointers, a counter, and the weights and the input of one row of taps.
+_REGISTERS_BESIDE_SUMS = 8
+_MOST_RESULTS = 6
+# Instructions on a Cortex-M4: to rescale and store a result, and for a tile's loop and constants.
+_RESULT_COST, _TILE_COST = 7, 12
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarWindowSchedule:
+    rows: int  # of a tile
+    columns: int
+    block: Shape  # the rows and columns of taps that are unrolled; it divides the window
+    halves: Dot | None = None  # takes two taps at once, from weights that are kept in 16 bits
+    uniform: float | None = None  # the value of every weight, which then need not be stored
+
+
+def schedule_scalar_window(cpu: Processor, problem: Window, shape: Shape) -> ScalarWindowSchedule:
+    _, height, width, _ = shape
+    block, uniform = _block(problem.kernel), _uniform(problem)
+    taps = math.prod(block)
+    most = 1 if cpu.short_code else min(cpu.registers - _REGISTERS_BESIDE_SUMS, _MOST_RESULTS)
+    most = max(most, 1)
+
+    def cost(tile: tuple[int, int]) -> int:
+        rows, columns = tile
+        sides = zip(tile, block, problem.stride, problem.dilation, strict=True)
+        loads = math.prod(_distinct(*side) for side in sides)
+        blocks = math.prod(problem.kernel) // taps
+        each = blocks * (rows * columns * taps + loads + taps) + rows * columns * _RESULT_COST
+        return -(-height // rows) * -(-width // columns) * (each + _TILE_COST)
+
+    # In a tile of several rows and columns, too many weights are in use at once.
+    tiles = [(1, columns) for columns in range(1, min(most, width) + 1)]
+    if block[1] == 1:
+        tiles += [(rows, 1) for rows in range(2, min(most, height) + 1)]
+    halves = _halves(cpu, problem) if uniform is None and not cpu.short_code else None
+    return ScalarWindowSchedule(*min(tiles, key=cost), block, halves, uniform)
+
+
+def _block(kernel: Shape) -> Shape:
+    def unrolled(size: int, most: int) -> int:
+        return max(n for n in range(1, most + 1) if size % n == 0)
+
+    columns = unrolled(kernel[1], _MOST_UNROLLED_TAPS)
+    return unrolled(kernel[0], _MOST_UNROLLED_TAPS // columns), columns
+
+
+def _distinct(results: int, taps: int, stride: int, dilation: int) -> int:
+    """The elements that so many results read along one axis."""
+    return len({i * stride + tap * dilation for i in range(results) for tap in range(taps)})
+
+
+def _uniform(problem: Window) -> float | None:
+    weights = problem.weights
+    if weights is None or not np.all(weights == weights.flat[0]):
+        return None
+    value: float = weights.flat[0].item()
+    return value
+
+
+def _halves(cpu: Processor, problem: Window) -> Dot | None:
+    """Only if taps can be paired: other weights stay as small as they are."""
+    kind = problem.dot
+    if kind.sums != INT32 or problem.weights is None or _block(problem.kernel)[0] == 1:
+        return None
+    if any(limits(dtype)[1] > limits(INT16)[1] for dtype in (kind.data, kind.weights)):
+        return None
+    return next((dot for dot in cpu.dots if dot.unpacking), None)
