@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64
+from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, DType
 from nnkiln.targets.native.code.machine import Machine
 from nnkiln.targets.native.processors import PROCESSORS, Dot, Processor
 
@@ -18,6 +18,23 @@ _DSP_DOTS = (
     _SMLAD,
     replace(_SMLAD, data=INT16),
     replace(_SMLAD, data=INT16, weights=INT16, depth=2),
+    _BYTES,
+)
+
+
+def _vmladav(data: DType, weights: DType, sums: DType, depth: int) -> Dot:
+    """Loads widen the operands for free, so that they fill a vector."""
+    total = {sums.itemsize: f"vector.reduce.add.v{depth}i{8 * sums.itemsize}"}
+    return Dot(data, weights, sums, depth, intrinsics=total, across=True)
+
+
+_HELIUM_DOTS = (
+    _FLOATS,
+    _vmladav(INT8, INT8, INT32, 16),
+    _vmladav(INT8, INT8, INT32, 8),
+    _vmladav(INT8, INT16, INT32, 8),
+    _vmladav(INT16, INT8, INT32, 8),
+    _vmladav(INT16, INT8, INT64, 8),
     _BYTES,
 )
 
@@ -43,9 +60,15 @@ _DSP = replace(
     machine=Machine("thumbv7em-unknown-none-eabi", "cortex-m4"),
     registers=14,
     dots=_DSP_DOTS,
+    has_unaligned_words=True,
 )
 _HELIUM = replace(
-    _DSP, name="cortex-m55", machine=Machine("thumbv8.1m.main-unknown-none-eabi", "cortex-m55")
+    _DSP,
+    name="cortex-m55",
+    machine=Machine("thumbv8.1m.main-unknown-none-eabi", "cortex-m55"),
+    vector_bytes=16,
+    registers=8,
+    dots=_HELIUM_DOTS,
 )
 _RISC_V = replace(
     _SCALAR,

@@ -132,8 +132,17 @@ def _suits(cpu: Processor, node: Node, dot: Dot) -> bool:
         return False
     if dot.unpacking and node.op == "matmul":  # which reads its second operand where it lies
         return dot.weights == node.inputs[1].dtype
+    if dot.across:  # Shorter runs would mostly meet weights that are zero.
+        return node.op == "conv2d" and 2 * _run_length(node) > dot.depth
     # The products of a depthwise convolution go to different sums.
     return not dot.unpacking or node.op != "depthwise_conv2d"
+
+
+def _run_length(node: Node) -> int:
+    """Of a convolution whose input is dense."""
+    _, _, width, depth = node.inputs[1].shape
+    whole_rows = node.attrs["dilation"][1] == 1 and node.inputs[0].shape[3] == depth
+    return depth * width if whole_rows else depth
 
 
 def _cheapest(cpu: Processor, node: Node, fitting: Dot, faster: Sequence[Dot]) -> Dot:
@@ -144,8 +153,7 @@ def _cheapest(cpu: Processor, node: Node, fitting: Dot, faster: Sequence[Dot]) -
     if not faster or node.op != "conv2d" or weights.data is None or weights.dtype.itemsize > 1:
         return fitting
     _, height, width, depth = weights.shape
-    whole_rows = node.attrs["dilation"][1] == 1 and x.shape[3] == depth
-    run_length, lanes = depth * width if whole_rows else depth, cpu.lanes(fitting.sums)
+    run_length, lanes = _run_length(node), cpu.lanes(fitting.sums)
     least = height * width * depth // run_length * -(-run_length // fitting.depth) * 1.0
     is_dense = node.attrs["stride"] == node.attrs["dilation"] == (1, 1) and x.shape[3] == depth
     if is_dense and (height, width) == (3, 3) and depth >= lanes:

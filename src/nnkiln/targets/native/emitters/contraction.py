@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -116,6 +117,8 @@ def _panels(problem: Contraction, schedule: ContractionSchedule, stored: DType) 
             order = packing_order(lanes, vectors) if vectors > 1 else np.arange(lanes)
             bundles.append(start + order[: size - start])
             start += vectors * lanes
+        if problem.dot.across:  # The scalar sums are finished as one vector.
+            bundles = [np.arange(size)]
         if count and size:
             panels.append(_Panel(first, count, size, tuple(bundles)))
     return panels
@@ -166,6 +169,8 @@ def _weights(
     nbytes = problem.sets * panel.count * steps * step_size * stored.itemsize
     place = kernel.pack(Piece(view, nbytes, packing))
     step_bytes = step_size * stored.itemsize
+    # Loads of words reach further from their base than loads of bytes.
+    align = math.gcd(vector_size * stored.itemsize, kernel.cpu.alignment) if kind.across else 0
 
     def load_packed(at: _Place, step: Index, vector: int) -> Reg:
         start = (at.weight_set * panel.count + at.number) * steps * step_bytes + place
@@ -176,7 +181,7 @@ def _weights(
             for line in range(0, pace, CACHE_LINE):
                 kernel.f.prefetch(kernel.constants, ahead + line)
         offset = start + step * step_bytes + vector * vector_size * stored.itemsize
-        return kernel.f.load(kernel.constants, offset, stored, vector_size).to(kind.weights)
+        return kernel.f.load(kernel.constants, offset, stored, vector_size, align).to(kind.weights)
 
     return load_packed
 
@@ -235,6 +240,8 @@ def _accumulate(
     counts = [count for count, _ in problem.runs]
 
     def data(corner: Index) -> Reg:
+        if kind.across:
+            return f.load(base, corner * stored.itemsize, stored, kind.depth).to(kind.data)
         if kind.depth == 1:
             return f.load(base, corner * stored.itemsize, stored).to(kind.data).splat(lanes)
         word = f.load(base, corner * stored.itemsize, kind.sums, align=stored.itemsize)
@@ -248,7 +255,7 @@ def _accumulate(
                 total.set(chained_dot(kernel.cpu, kind, total.get(), pixel, column))
 
     # Unrolling the innermost loop was no faster on Zen 3, and is slower to compile.
-    with kernel.loops([*counts, run_steps // kind.chain]) as (*taps, chain):
+    for *taps, chain in _turns(kernel, [*counts, run_steps // kind.chain], schedule.unrolled):
         step = chain * kind.chain
         along = weighted_sum(taps, [stride for _, stride in problem.runs]) + step * kind.depth
         number = weighted_sum(taps, (counts[1], 1)) * run_steps + step
@@ -262,6 +269,13 @@ def _accumulate(
         with each_excess_step(kernel, again, number, lanes) as (along, columns):
             add(along, [[column] for column in columns])
     return sums
+
+
+def _turns(kernel: Kernel, counts: Sequence[int], unrolled: int) -> Iterator[list[Index]]:
+    rolled = len(counts) - unrolled
+    with kernel.loops(counts[:rolled]) as outer:
+        for inner in np.ndindex(*counts[rolled:]):
+            yield [*outer, *(ZERO + turn for turn in inner)]
 
 
 def _finish(

@@ -22,6 +22,8 @@ def multiply_add(cpu: Processor, a: Reg, b: Reg | float, c: Reg | float) -> Reg:
 
 
 def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
+    if kind.across:
+        return sums + _total(kind, data.to(kind.sums) * weights.to(kind.sums))
     if kind.unpacking:
         for pair in zip(_as_halves(kind, data), _as_halves(kind, weights), strict=True):
             sums = dot_of_halves(kind, sums, *pair)
@@ -35,6 +37,16 @@ def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
     for step in range(kind.depth):
         sums = multiply_add(cpu, _part(data, step, kind), _part(weights, step, kind), sums)
     return sums
+
+
+def _total(kind: Dot, x: Reg) -> Reg:
+    """The sum of all lanes. LLVM makes one instruction of it, the products and their widening."""
+    if intrinsic := kind.intrinsics.get(x.dtype.itemsize):
+        return x.function.pure("machine", x.dtype, 1, (x,), intrinsic)
+    while x.lanes > 1:
+        low, high = x.split(x.lanes // 2)
+        x = low + high
+    return x
 
 
 def _as_halves(kind: Dot, x: Reg) -> Sequence[Reg]:

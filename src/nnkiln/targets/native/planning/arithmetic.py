@@ -23,6 +23,7 @@ from nnkiln.targets.native.planning.planner import Planner, step, strides_of
 from nnkiln.targets.native.planning.repeats import layer_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.requantization import FloatScale, float_scale
+from nnkiln.targets.native.schedules.across import schedule_across
 from nnkiln.targets.native.schedules.contraction import schedule_contraction, with_threads
 from nnkiln.targets.native.schedules.scalar_contraction import schedule_scalar
 from nnkiln.targets.native.schedules.scalar_window import schedule_scalar_window
@@ -71,7 +72,10 @@ def _fused(planner: Planner, node: Node) -> View:
         with planner.kernel(tiles, layer) as kernel:
             emit_scalar_contraction(kernel, group, anchor, problem, tiles)
         return home
-    schedule = schedule_contraction(cpu, problem, strides)
+    if problem.dot.across:
+        schedule = schedule_across(cpu, problem)
+    else:
+        schedule = schedule_contraction(cpu, problem, strides)
     faster = schedule_winograd(cpu, anchor, problem, schedule)
     schedule = with_threads(cpu, problem, schedule)
     with planner.kernel(faster or schedule, layer) as kernel:

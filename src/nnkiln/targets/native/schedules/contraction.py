@@ -36,6 +36,7 @@ class ContractionSchedule:
     stored_weights: DType
     permutes: bool  # whether channels may go to any lane
     prefetches: bool = False  # whether the tiles of a block fetch the next panel between them
+    unrolled: int = 0  # how many of the reduction's loops, from the innermost
     shared: str | None = None  # what threads divide between them: "sets", "tiles" or "panels"
     shares: int = 1
     shared_cycles: float = 0
