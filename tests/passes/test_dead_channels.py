@@ -8,6 +8,9 @@ from nnkiln.errors import ExecutionError
 from nnkiln.ir.graph import constant
 from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8, limits
 from nnkiln.passes.dead_channels import drop_dead_channels, has_empty_filters
+from nnkiln.targets.native.devices import DEVICES
+from nnkiln.targets.native.forms import legal_form
+from support.native import assert_matches_reference
 
 ALL = slice(None)
 
@@ -89,6 +92,13 @@ def test_empty_filters_become_bias(net):
     y = net.conv(net.conv(net.x, empty=[1, 6]))
     assert has_empty_filters(net.b.graph(y))
     assert widths_after(net, y) == [6, 8]
+
+
+def test_the_quick_test_ignores_what_could_not_be_dropped(net):
+    x = net.conv(net.x, 10, empty=[1, 6])
+    graph = net.b.graph(net.conv(x))
+    assert [has_empty_filters(graph, multiple) for multiple in (4, 5, 16)] == [True, False, False]
+    assert not has_empty_filters(net.b.graph(x))
 
 
 def test_channels_that_always_saturate_become_bias(net):
@@ -275,3 +285,12 @@ def test_random_graphs_keep_their_results(multiple):
             assert after == before or (after < before and after % multiple == 0)
         shrunk += dropped is not graph
     assert shrunk > 30
+
+
+@pytest.mark.parametrize(("name", "kept"), [("cortex-m4", 12), ("armv8-a", 16), ("x86-64-v3", 16)])
+def test_native_code_keeps_what_suits_its_lanes(name, kept):
+    net, cpu = Net(), DEVICES[name]
+    x = net.conv(net.x, 32, empty=range(23), bias=dict.fromkeys(range(23), -1))
+    graph = net.b.graph(net.conv(net.depthwise(x)))
+    assert widths(legal_form(graph, cpu)) == [kept, 8]
+    assert_matches_reference(graph, cpu.emulated(), [noise(net, *net.x.shape).data])

@@ -77,14 +77,19 @@ def drop_dead_channels(graph: Graph, multiple: int = 1) -> Graph:
     return replace(graph, nodes=tuple(_narrowed(node, kept, narrow) for node in nodes))
 
 
-def has_empty_filters(graph: Graph) -> bool:
-    """A quick sign that there is much to drop. It misses the channels that only saturate."""
-    for node in filter(_is_dense, graph.nodes):
-        weights, zero = np.asarray(node.inputs[1].data), node.attrs["weight_zp"]
-        suspects = weights[weights[:, 0, 0, 0] == zero]
-        if (suspects == zero).all(axis=(1, 2, 3)).any():
-            return True
-    return False
+def has_empty_filters(graph: Graph, multiple: int = 1) -> bool:
+    """Whether a layer has enough to shrink by. It is quick, and misses channels that saturate."""
+    results = {
+        node.output for node in graph.nodes if _is_dense(node) and _is_sparse(node, multiple)
+    }
+    return bool(results) and not all(map(results.isdisjoint, _free_bundles(graph.nodes, graph)))
+
+
+def _is_sparse(node: Node, multiple: int) -> bool:
+    weights, zero = np.asarray(node.inputs[1].data), node.attrs["weight_zp"]
+    suspects = weights[weights[:, 0, 0, 0] == zero]
+    empty = int((suspects == zero).all(axis=(1, 2, 3)).sum())
+    return len(weights) > multiple and empty >= (len(weights) % multiple or multiple)
 
 
 def _has_integer_weights(node: Node) -> bool:
@@ -168,7 +173,7 @@ def _bounds_with_padding(node: Node, bounds: Array) -> Array:
 
 
 def _centred_weights(node: Node) -> Array:
-    return np.asarray(node.inputs[1].data, INT64) - int(node.attrs["weight_zp"])
+    return np.asarray(np.asarray(node.inputs[1].data, INT64) - node.attrs["weight_zp"])
 
 
 def _sums(node: Node, products: Array) -> Array:

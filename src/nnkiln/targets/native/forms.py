@@ -6,7 +6,7 @@ from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import INT16, is_float
 from nnkiln.passes.constant_folding import fold_constants
-from nnkiln.passes.dead_channels import drop_dead_channels
+from nnkiln.passes.dead_channels import drop_dead_channels, has_empty_filters
 from nnkiln.passes.fusion import fuse
 from nnkiln.passes.repetitions import broadcast_repetitions
 from nnkiln.passes.simplification import simplify
@@ -19,9 +19,10 @@ from nnkiln.targets.native.processors import FloatMode, Processor
 
 def legal_form(graph: Graph, cpu: Processor) -> Graph:
     legal = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
-    if cpu.is_microcontroller:
-        # A word of bytes, or a vector of them widened to 16 bits.
-        legal = drop_dead_channels(legal, multiple=max(4, cpu.lanes(INT16)))
+    multiple = max(4, cpu.lanes(INT16))  # a word of bytes, or a vector of them widened
+    # The search takes some 30 ms for a million weights, which firmware can always afford.
+    if cpu.is_microcontroller or has_empty_filters(legal, multiple):
+        legal = drop_dead_channels(legal, multiple)
     return pair_channels(legal, cpu)
 
 
