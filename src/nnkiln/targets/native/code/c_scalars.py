@@ -43,7 +43,7 @@ _BITWISE: dict[str, Callable[[int, int], int]] = {
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0, "or": 0, "xor": 0}
 _COMPARISONS = ("lt", "le", "eq")
 BINARY = (*_SYMBOLS, "max", "min")
-_OFFSET = "{} + {}"
+_SUM = "{} + {}"
 
 
 @dataclass(eq=False, slots=True)
@@ -223,10 +223,28 @@ class Arithmetic:
 
     def offset(self, base: Scalar, distance: Scalar) -> Scalar:
         """Distances are summed first, as a pointer may not leave its array even for a moment."""
-        if base.template == _OFFSET:
-            base, earlier = base.operands
-            distance = self.binary("add", distance.dtype, earlier, distance)
-        return base if distance.number == 0 else self.make(POINTER, _OFFSET, base, distance)
+        root, earlier = self.taken_apart(base, distance.dtype)
+        if earlier.template == _SUM and None not in (earlier.operands[1].number, distance.number):
+            distance = self.binary("add", distance.dtype, earlier.operands[1], distance)
+            earlier = earlier.operands[0]
+        assert earlier.span
+        assert distance.span
+        span = _result_span("add", earlier.span, distance.span, distance.dtype)
+        # No array is so large that this sum could wrap, and compilers gain by knowing it.
+        total = self._unchanged("add", earlier, distance) or self.make(
+            distance.dtype,
+            _SUM,
+            earlier,
+            distance,
+            span=span if _within(span, distance.dtype) else None,
+        )
+        return root if total.number == 0 else self.make(POINTER, _SUM, root, total)
+
+    def taken_apart(self, pointer: Scalar, index: DType) -> tuple[Scalar, Scalar]:
+        """The pointer that it derives from, and its distance from that."""
+        if pointer.template == _SUM:
+            return pointer.operands[0], pointer.operands[1]
+        return pointer, self.literal(0, index)
 
     def _shift(self, op: str, dtype: DType, x: Scalar, count: int) -> Scalar:
         return self.binary(op, dtype, x, self._like(x, count))

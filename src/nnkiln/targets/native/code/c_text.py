@@ -127,7 +127,7 @@ def _declared(dtype: DType, name: str) -> str:
 def _declarations(variables: Mapping[str, DType]) -> Iterator[str]:
     for dtype in dict.fromkeys(variables.values()):
         names = [name for name in variables if variables[name] == dtype]
-        text = _declared(dtype, (", *" if dtype == POINTER else ", ").join(names)) + ";"
+        text = _declared(dtype, ", ".join(names)) + ";"
         yield from textwrap.wrap(text, 100, initial_indent=_INDENT, subsequent_indent=2 * _INDENT)
 
 
@@ -155,6 +155,8 @@ class _Lowering:
         self._maths = Arithmetic(lambda scalar: self.steps.append(scalar))
         self._lanes: dict[Reg, _Lanes] = {}
         self._slots: dict[Reg, list[str]] = {}
+        # A pointer may step past its array, which C forbids, so its variable holds a distance.
+        self._roots: dict[Reg, Scalar] = {}
         self._exits: list[_Statement | None] = []  # of each open `repeat`; None for a `loop`
         self._count = 0
         for position, reg in enumerate(function.parameters):
@@ -162,7 +164,8 @@ class _Lowering:
         self.parameters = [self._lanes[reg][0] for reg in function.parameters]
         for slot in function.variables:
             self._slots[slot] = [f"s{len(self.variables) + lane}" for lane in range(slot.lanes)]
-            self.variables |= dict.fromkeys(self._slots[slot], held_as(slot.dtype))
+            dtype = self._index if slot.dtype == POINTER else held_as(slot.dtype)
+            self.variables |= dict.fromkeys(self._slots[slot], dtype)
         self._block(function.body)
 
     def _block(self, instructions: Sequence[Instruction]) -> None:
@@ -204,6 +207,12 @@ class _Lowering:
 
     def binary(self, instruction: Instruction) -> _Lanes:
         op, dtype = instruction.op, instruction.operands[0].dtype
+        if dtype == POINTER:
+            a, b = (
+                self._maths.taken_apart(x, self._index) for x in next(self._each_lane(instruction))
+            )
+            assert a[0] is b[0], "portable C compares pointers within one array alone"
+            return [self._maths.binary(op, self._index, a[1], b[1])]
         return [self._maths.binary(op, dtype, *each) for each in self._each_lane(instruction)]
 
     def select(self, instruction: Instruction) -> _Lanes:
@@ -256,14 +265,19 @@ class _Lowering:
 
     def get(self, instruction: Instruction) -> _Lanes:
         (slot,) = instruction.operands
-        dtype, span = held_as(slot.dtype), span_of(slot.dtype)
-        lanes = [Scalar(dtype, name, (), span, name) for name in self._slots[slot]]
+        span = span_of(self._index if slot.dtype == POINTER else slot.dtype)
+        lanes = [Scalar(self.variables[name], name, (), span, name) for name in self._slots[slot]]
         self.steps += lanes
-        return lanes
+        return [self._maths.offset(self._roots[slot], *lanes)] if slot.dtype == POINTER else lanes
 
     def set(self, instruction: Instruction) -> None:
         slot, value = instruction.operands
-        for name, x in zip(self._slots[slot], self._of(value), strict=True):
+        lanes = self._of(value)
+        if slot.dtype == POINTER:
+            root, *lanes = self._maths.taken_apart(lanes[0], self._index)
+            first = self._roots.setdefault(slot, root)
+            assert root is first, "in portable C, a pointer variable stays with one array"
+        for name, x in zip(self._slots[slot], lanes, strict=True):
             self.steps.append(_Statement(f"{name} = {{}};", (x,), name))
 
     def call(self, instruction: Instruction) -> _Lanes:
