@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.types import INT32, Array, DType, is_float
-from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable
+from nnkiln.ir.types import INT32, Array, DType, is_integer
+from nnkiln.targets.native.code.builder import POINTER, ZERO, Index, Reg, Variable
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.elementwise import finish
@@ -41,14 +42,14 @@ class _Cursor:
         self.across = across  # the elements from one pixel or channel to the next
         self.offset = offset  # to add to each element
         self.ahead = 0  # in elements
-        self._pointer = self.f.variable(self.f.pin(start))
+        self.pointer = self.f.variable(self.f.pin(start))
 
     def address(self, elements: int = 0) -> Reg:
-        return self.f.address(self._pointer.get(), (self.ahead + elements) * self.dtype.itemsize)
+        return self.f.address(self.pointer.get(), (self.ahead + elements) * self.dtype.itemsize)
 
     def settle(self) -> None:
         if self.ahead:
-            self._pointer.set(self.f.pin(self.address()))
+            self.pointer.set(self.f.pin(self.address()))
             self.ahead = 0
 
     def element(self, member: int, position: int, dtype: DType) -> Reg:
@@ -254,15 +255,24 @@ class _Tile:
         sums: Sequence[Sequence[Variable]] = self.sums
         if len(sums) < len(sums[0]):
             passing, held, sums = held, passing, list(zip(*sums, strict=True))
-        columns = [list(map(self._pinned, held(member))) for member in range(len(sums[0]))]
+        # All are loaded before the first pin, so that one instruction can fetch two words.
+        loaded = [list(held(member)) for member in range(len(sums[0]))]
+        columns = [list(map(self._pinned, column)) for column in loaded]
         for member, row in enumerate(sums):
             for part, operand in enumerate(passing(member)):
                 for total, column in zip(row, columns, strict=True):
                     total.set(self._pinned(add_product(total.get(), operand, column[part])))
+            self._keep_registers()
+
+    def _keep_registers(self) -> None:
+        """LLVM spills what is used least, which must be what the outer loops need."""
+        if self.schedule.is_tight:
+            for variable in (self.data.pointer, self.weights.pointer, *chain(*self.sums)):
+                variable.set(self._pinned(variable.get()))
 
     def _pinned(self, x: Reg) -> Reg:
-        fits = not is_float(x.dtype) and x.dtype.itemsize <= self.kernel.cpu.index.itemsize
-        return self.kernel.f.pin(x) if fits else x
+        is_word = is_integer(x.dtype) and x.dtype.itemsize <= self.kernel.cpu.index.itemsize
+        return self.kernel.f.pin(x) if is_word or x.dtype == POINTER else x
 
 
 def _finish(

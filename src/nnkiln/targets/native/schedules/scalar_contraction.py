@@ -56,6 +56,7 @@ class ScalarSchedule:
     pixels: Tiling  # of a line, which is a row or all the rows
     channels: Tiling
     unrolled: int  # the most steps of the reduction in one turn of a loop
+    is_tight: bool  # whether the tile needs nearly all the registers
 
     def turns(self, count: int, steps_of_each: int) -> tuple[int, int, int]:
         """The turns of a loop over `count` parts, the parts of a turn, and those left over."""
@@ -83,10 +84,10 @@ def schedule_scalar(
         return executed * (100 + written / _GROWTH_PER_PERCENT[cpu.short_code])
 
     candidates = (
-        ScalarSchedule(pixels, channels, unrolled)
+        ScalarSchedule(pixels, channels, unrolled, spare < 2)
         for pixels, channels in product(_tilings(length), _tilings(problem.channels))
-        if pixels.size * channels.size == 1
-        or _spare_registers(cpu, problem, pixels.size, channels.size) >= 0
+        if (spare := _spare_registers(cpu, problem, pixels.size, channels.size)) >= 0
+        or pixels.size == channels.size == 1
         for unrolled in _UNROLLINGS
     )
     return min(candidates, key=cost)
@@ -133,6 +134,7 @@ def _reduction(
         # A load for each word, and two instructions to spread a word of bytes.
         data, weights = (3 if x.itemsize == 1 else dot.depth // 2 for x in (dot.data, dot.weights))
         step = pixels * data + channels * weights + pixels * channels * dot.depth // 2
+        step -= channels // 2 if pixels >= channels else 0  # weights that are held load in pairs
     turn = _TURN + (_spare_registers(cpu, problem, pixels, channels) < 1)
 
     def repeated(count: int, steps_of_each: int, executed: int, written: int) -> tuple[int, int]:
