@@ -13,6 +13,7 @@ from nnkiln.errors import (
 )
 
 __all__ = [
+    "BuildReport",
     "CustomOp",
     "Error",
     "Executable",
@@ -25,6 +26,7 @@ __all__ = [
     "OptionError",
     "TensorInfo",
     "UnsupportedError",
+    "build",
     "compile",
     "load",
     "register_custom_op",
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
         load,
         register_custom_op,
     )
+    from nnkiln.building import BuildReport, build
 else:
 
     def __getattr__(name: str) -> Any:
@@ -51,6 +54,10 @@ else:
             from nnkiln import executable
 
             return getattr(executable, name)
+        if name in ("build", "BuildReport"):  # LLVM is slow to load.
+            from nnkiln import building
+
+            return getattr(building, name)
         from nnkiln import api
 
         return getattr(api, name)

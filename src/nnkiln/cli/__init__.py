@@ -22,6 +22,7 @@ COMMANDS = {
     "run": "run a model on arrays, images or audio",
     "inspect": "show a model's inputs, outputs, layers, work, memory and what is unsupported",
     "bench": "measure latency, alone or beside other engines",
+    "build": "write a header and one object or C file to link into firmware or a program",
     "convert": "write a model in another format, and check the result against the source",
     "asm": "assemble a text into a program for one of the machines",
     "disasm": "list the instructions of a program, a SPIR-V graph module or a VGF file",

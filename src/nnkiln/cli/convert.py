@@ -13,12 +13,12 @@ import numpy as np
 from nnkiln import api, files, formats, layers
 from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options
-from nnkiln.cli.samples import seeded_inputs
 from nnkiln.cli.terminal import counted, note, print_json, say, shape_text
 from nnkiln.errors import Error, GraphError, OptionError, UnsupportedError, within
 from nnkiln.formats.replacing import replacing
 from nnkiln.ir.types import Array, DType, is_float
 from nnkiln.layers import rewrites
+from nnkiln.samples import seeded_inputs
 from nnkiln.targets.machine import Options
 
 EXAMPLE = "nnkiln convert network.circle network.tflite --optimize"

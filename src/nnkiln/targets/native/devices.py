@@ -8,6 +8,8 @@ from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, DType
 from nnkiln.targets.native.code.machine import Machine
 from nnkiln.targets.native.processors import PROCESSORS, Dot, Processor
 
+_X86_LINUX = PROCESSORS["x86-64"].machine.triple
+
 _FLOATS = Dot(FLOAT32, FLOAT32, FLOAT32, accumulates=False)
 _BYTES = Dot(INT8, INT8, INT32)
 _SMLAD = Dot(
@@ -73,7 +75,7 @@ _HELIUM = replace(
 _RISC_V = replace(
     _SCALAR,
     name="rv32imac",
-    machine=Machine("riscv32-none-elf", "generic-rv32", "+m,+a,+c"),
+    machine=Machine("riscv32-unknown-none-elf", "generic-rv32", "+m,+a,+c"),
     registers=27,
 )
 # For any compiler and processor.
@@ -84,6 +86,15 @@ def _core(base: Processor, triple: str, name: str) -> Processor:
     return replace(base, name=name, machine=replace(base.machine, triple=triple, cpu=name))
 
 
+def _risc_v(bits: int, extensions: str) -> Processor:
+    """The medium code model reaches code and constants at any address."""
+    features = ",".join(f"+{letter}" for letter in extensions.replace("g", "imafd")[1:])
+    triple, index = f"riscv{bits}-unknown-none-elf", INT32 if bits == 32 else INT64
+    machine = Machine(triple, f"generic-rv{bits}", features, "", "static", "medium")
+    name = f"rv{bits}{extensions}"
+    return replace(_RISC_V, name=name, machine=machine, index=index, alignment=bits // 8)
+
+
 DEVICES = {
     processor.name: processor
     for processor in (
@@ -92,16 +103,11 @@ DEVICES = {
         _core(_DSP, "thumbv7em-unknown-none-eabi", "cortex-m7"),
         _core(_DSP, "thumbv8m.main-unknown-none-eabi", "cortex-m33"),
         _HELIUM,
-        _RISC_V,
-        replace(
-            _RISC_V,
-            name="rv64gc",
-            machine=Machine("riscv64-none-elf", "generic-rv64", "+m,+a,+f,+d,+c"),
-            index=INT64,
-            alignment=8,
-        ),
+        *(_risc_v(32, extensions) for extensions in ("imc", "imac", "imafc")),
+        *(_risc_v(64, extensions) for extensions in ("imac", "gc")),
         _core(PROCESSORS["armv8-a"], "aarch64-unknown-linux-gnu", "cortex-a53"),
         _core(PROCESSORS["armv8-a+dotprod"], "aarch64-unknown-linux-gnu", "cortex-a76"),
+        _core(replace(PROCESSORS["x86-64"], has_rounding=True), _X86_LINUX, "x86-64-v2"),
         *PROCESSORS.values(),
     )
 }

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 
 import numpy as np
 
-from nnkiln.ir.types import BOOL, DType
+from nnkiln.ir.types import BOOL, Array, DType
 from nnkiln.targets.native.code.builder import POINTER, Function, Instruction, Reg
 
 # By op: the instruction for signed integers, for unsigned ones and booleans, and for floats.
@@ -34,6 +34,8 @@ _MATHS = {"sqrt": "sqrt", "floor": "floor", "rint": "roundeven", "fma": "fma", "
 # Without the width, LLVM splits 512-bit vectors on processors that prefer narrower ones.
 # Without the alignment, it spills vectors across cache lines in about half of all processes.
 _ATTRIBUTES = 'attributes #0 = { alignstack=64 noinline nounwind "min-legal-vector-width"="512" }'
+_FIXED_FRAMES = _ATTRIBUTES.replace("alignstack=64", '"no-realign-stack"')
+_ESCAPED_BYTES = np.array([f"\\{byte:02X}" for byte in range(256)], "S3")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,39 @@ def print_module(functions: Collection[Printed], elsewhere: Iterable[Printed] = 
     """The functions may call those that are defined `elsewhere`."""
     parts = sorted({line for function in functions for line in function.declarations})
     parts += [f"declare {function.signature}" for function in elsewhere]
-    parts += [f"define {f.signature} #0 {{\nentry:\n{f.body}\nunreachable\n}}" for f in functions]
+    parts += [f"define {f.signature} #0 {_braced(f)}" for f in functions]
     return "\n".join((*parts, _ATTRIBUTES, ""))
+
+
+def print_source(
+    functions: Collection[Printed],
+    exported: Collection[str],
+    constants: Mapping[str, Array],
+    alignment: int,
+    realigns_stack: bool,
+    is_outline: bool = False,
+) -> str:
+    """A module that stands alone, with arrays of bytes. Only the `exported` names are global.
+
+    An outline has the same code, without the bytes and with directives that describe each frame.
+    """
+    parts = sorted({line for function in functions for line in function.declarations})
+    for name, data in constants.items():
+        array = f"constant [{data.size} x i8]"
+        if is_outline:
+            parts.append(f"@{name} = external dso_local {array}, align {alignment}")
+        else:
+            text = _ESCAPED_BYTES[data].tobytes().decode()
+            parts.append(f'@{name} = internal {array} c"{text}", align {alignment}')
+    for f in functions:
+        linkage = "dso_local" if f.name in exported else "internal"
+        attributes = "uwtable #0" if is_outline else "#0"
+        parts.append(f"define {linkage} {f.signature} {attributes} {_braced(f)}")
+    return "\n".join((*parts, _ATTRIBUTES if realigns_stack else _FIXED_FRAMES, ""))
+
+
+def _braced(function: Printed) -> str:
+    return f"{{\nentry:\n{function.body}\nunreachable\n}}"
 
 
 def _family(dtype: DType) -> int:

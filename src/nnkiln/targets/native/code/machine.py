@@ -22,6 +22,9 @@ class Machine:
     triple: str
     cpu: str
     features: str = ""
+    abi: str = ""  # where the triple does not tell it
+    relocation: str = "pic"
+    code_model: str = "small"
 
 
 @cache
@@ -50,7 +53,12 @@ def target_machine(machine: Machine) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small"
+        machine.cpu,
+        machine.features,
+        opt=2,
+        reloc=machine.relocation,
+        codemodel=machine.code_model,
+        abiname=machine.abi,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from nnkiln.api import TensorInfo
+from nnkiln.inputs import TensorInfo
 from nnkiln.ir.types import Array, is_float, limits
 
 
