@@ -111,7 +111,7 @@ class Processor:
         return -(-nbytes // self.alignment) * self.alignment
 
     def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // dtype.itemsize
+        return max(self.vector_bytes // dtype.itemsize, 1)
 
     def emulated(self) -> Processor:
         """The same kernels for this machine, with every primitive in its portable form."""
