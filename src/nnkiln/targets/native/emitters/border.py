@@ -33,7 +33,8 @@ def emit_border(kernel: Kernel, buffer: Buffer, dtype: DType) -> None:
     ]
     unsigned = np.dtype(f"u{stored.itemsize}")
     fill = np.asarray(buffer.border.fill + buffer.encoding.offset).astype(stored).view(unsigned)
-    element = kernel.number(int(fill)).to(unsigned)
+    fits_argument = stored.itemsize <= f.index.itemsize
+    element = kernel.number(int(fill)).to(unsigned) if fits_argument else f.literal(fill, unsigned)
     if kernel.cpu.is_scalar and stored.itemsize <= WORD_BYTES:
         write = _by_words(kernel, element, pixel)
     else:
