@@ -6,7 +6,8 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from nnkiln.building import BuildReport, build, layers_text
+from nnkiln.building import BuildReport, build
+from nnkiln.building.report import layers_text
 from nnkiln.cli import options
 from nnkiln.cli.terminal import note, print_json, say
 from nnkiln.inputs import TensorInfo

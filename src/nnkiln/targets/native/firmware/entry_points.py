@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nnkiln.ir.types import INT32, UINT8, Array, limits
@@ -10,8 +10,21 @@ from nnkiln.targets.native.code.builder import POINTER, Function, Reg
 from nnkiln.targets.native.code.languages import print_in
 from nnkiln.targets.native.code.llvm_text import Printed
 from nnkiln.targets.native.firmware.image import DeviceImage
-from nnkiln.targets.native.firmware.self_test import Expected, Vector
 from nnkiln.targets.native.processors import Processor
+
+
+class Expected(NamedTuple):
+    """Bounds on integers. Floats compare as signed integers, a negative one's low bits flipped."""
+
+    least: Array
+    most: Array
+    holds_floats: bool
+
+
+class Vector(NamedTuple):
+    inputs: Sequence[Array]
+    runs: int  # two, if the first leaves state for the next
+    outputs: Sequence[Expected]
 
 
 class Unit(NamedTuple):

@@ -11,9 +11,8 @@ from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Graph
 from nnkiln.targets.native.code import llvm_text, machine
 from nnkiln.targets.native.firmware import elf, stack
-from nnkiln.targets.native.firmware.entry_points import Unit, unit_of
+from nnkiln.targets.native.firmware.entry_points import Unit, Vector, unit_of
 from nnkiln.targets.native.firmware.image import DeviceImage, device_image
-from nnkiln.targets.native.firmware.self_test import Vector
 from nnkiln.targets.native.processors import Processor
 
 # The routines of libgcc and compiler-rt, such as __aeabi_lmul, __mulsf3 and __fixunsdfsi.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,24 +13,10 @@ from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, Array, DType, is_float, limits
 from nnkiln.samples import seeded_inputs
 from nnkiln.specialisation import held_as
-
+from nnkiln.targets.native.firmware.entry_points import Expected, Vector
 
 # Of the largest finite magnitude in a tensor.
 TOLERANCE = 1e-3
-
-
-class Expected(NamedTuple):
-    """Bounds on integers. For floats, these are what `_ordered` makes of their bits."""
-
-    least: Array
-    most: Array
-    holds_floats: bool
-
-
-class Vector(NamedTuple):
-    inputs: Sequence[Array]
-    runs: int  # two, if the first leaves state for the next
-    outputs: Sequence[Expected]
 
 
 def vector_for(core: Graph, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Vector:
