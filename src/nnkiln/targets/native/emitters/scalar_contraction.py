@@ -193,7 +193,7 @@ class _Tile:
         kind, (steps, singles) = self.problem.dot, steps_of_run(self.problem)
         self._repeat(self._step, steps, kind.depth, 1)
         for position in range(singles):
-            self._single(position)
+            self._single(steps * kind.depth + position)
         self.weights.ahead += self.weight_step * bool(singles)
 
     def _repeat(self, part: Callable[[], None], count: int, stride: int, steps: int) -> None:
@@ -227,21 +227,21 @@ class _Tile:
 
     def _step(self) -> None:
         kind = self.problem.dot
+        assert kind.unpacking or kind.depth == 1
         if kind.unpacking:
             data, weights = (partial(x.halves, kind) for x in (self.data, self.weights))
             self._multiply(data, weights, partial(dot_of_halves, kind))
         else:
-            for position in range(kind.depth):
-                self._single(position)
+            self._single(0)
         self.weights.ahead += self.weight_step
 
     def _single(self, position: int) -> None:
+        """One product for each sum. `position` counts from where the data are."""
         kind = self.problem.dot
+        within_step = _order(kind)[position % kind.depth]
         self._multiply(
             lambda pixel: iter([self.data.element(pixel, position, kind.sums)]),
-            lambda channel: iter(
-                [self.weights.element(channel, _order(kind)[position], kind.sums)]
-            ),
+            lambda channel: iter([self.weights.element(channel, within_step, kind.sums)]),
             lambda total, a, b: multiply_add(self.kernel.cpu, a, b, total),
         )
 
