@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.types import Array
+from nnkiln.ir.types import INT16, Array
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.emitters.elementwise import extremum, finish
 from nnkiln.targets.native.emitters.kernel import Kernel, Site
@@ -58,7 +58,7 @@ def emit_window(
         left = _tile_start(kernel, tile, span, across, width)
         for strip in _strips(problem, schedule):
             with kernel.f.loop(strip.count) as number:
-                tiles = _Tiles(kernel, problem, strip, number)
+                tiles = _Tiles(kernel, problem, schedule, strip, number)
                 cells = product(range(schedule.rows), range(0, span, schedule.fold))
                 origins = [
                     (image, top + y * down, left + x * across, tiles.channel) for y, x in cells
@@ -81,7 +81,8 @@ def _strips(problem: Window, schedule: WindowSchedule) -> list[_Strip]:
     channels, width = problem.x.shape[3], schedule.width
     full, rest = divmod(channels, width)
     strips = []
-    for first, count, size in ((0, full, width), (full * width, 1, rest)):
+    rest = width if rest and schedule.overlaps else rest
+    for first, count, size in ((0, full, width), (channels - rest, 1, rest)):
         if count and size:
             used = size * schedule.fold
             lanes = np.stack(np.unravel_index(np.arange(used), (1, 1, schedule.fold, size)), axis=1)
@@ -114,12 +115,17 @@ def _phases(problem: Window, schedule: WindowSchedule) -> list[_Phase]:
 class _Tiles:
     """Computes tiles of results in the strip with this `number`."""
 
-    def __init__(self, kernel: Kernel, problem: Window, strip: _Strip, number: Index) -> None:
+    def __init__(
+        self, kernel: Kernel, problem: Window, schedule: WindowSchedule, strip: _Strip, number: Index
+    ) -> None:
         self.kernel, self.problem, self.strip, self.number = kernel, problem, strip, number
+        self.schedule = schedule
         self.channel = number * strip.width + strip.first
         depth = problem.depth
         self.lanes = strip.width // depth
         self.order = packing_order(self.lanes, depth) if depth > 1 else np.arange(self.lanes)
+        if schedule.alternates:
+            self.lanes, self.order = strip.width // 2, self.order.reshape(-1, 2).T.reshape(-1)
         # Spare lanes repeat the data of the first ones, and so take their weights too.
         self.held = strip.lanes[self.order % len(strip.lanes)]
         self.input_lanes = strip.lanes * (1, 1, problem.stride[1], 1)
@@ -160,6 +166,8 @@ class _Tiles:
     def _weights(self, phase: _Phase, repeat: Index) -> list[list[Reg]]:
         """For each set of taps, a vector for each of the vectors of sums."""
         kernel, kind, width = self.kernel, self.problem.dot, self.strip.width
+        if (uniform := self.schedule.uniform) is not None:
+            return [[kernel.f.literal(uniform, kind.weights, width)]] * len(phase.taps)
         vectors = len(phase.taps) * kind.depth
         first = (self.number * (phase.down * phase.right) + repeat) * vectors
         place = kernel.pack_once(self._packed(phase))
@@ -176,14 +184,23 @@ class _Tiles:
                 for at, parts in sums.items():
                     rows = [self._data(at, down * kind.depth + y, right + x) for y, x in filled]
                     mixed = interleave([row.to(kind.data) for row in rows])
-                    for part, data, factor in zip(parts, mixed, factors, strict=True):
+                    vectors = self._parted(mixed), self._parted(factors)
+                    for part, data, factor in zip(parts, *vectors, strict=True):
                         part.set(dot(kernel.cpu, kind, part.get(), data, factor))
+
+    def _parted(self, vectors: Sequence[Reg]) -> Sequence[Reg]:
+        """One for each vector of sums. A product reads the even or the odd lanes for free."""
+        if not self.schedule.alternates:
+            return vectors
+        (halves,) = (vector.to(INT16) for vector in vectors)
+        return [halves.pick(lanes) for lanes in self.order.reshape(2, -1)]
 
     def _packed(self, phase: _Phase) -> Array:
         """[strip, down, right, set of taps, lane, depth]"""
         weights, depth, strip = self.problem.weights, self.problem.depth, self.strip
         assert weights is not None
-        chosen = strip.first + strip.width * np.arange(strip.count)[:, None] + self.held[:, 3]
+        lanes = strip.lanes if self.schedule.alternates else self.held
+        chosen = strip.first + strip.width * np.arange(strip.count)[:, None] + lanes[:, 3]
         shape = (strip.count, phase.down, phase.right, len(phase.taps), strip.width, depth)
         packed = np.zeros(shape, self.problem.dot.weights)
         for position, taps in enumerate(phase.taps):

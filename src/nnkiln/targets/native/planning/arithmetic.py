@@ -27,6 +27,7 @@ from nnkiln.targets.native.schedules.across import schedule_across
 from nnkiln.targets.native.schedules.contraction import schedule_contraction, with_threads
 from nnkiln.targets.native.schedules.scalar_contraction import schedule_scalar
 from nnkiln.targets.native.schedules.scalar_window import schedule_scalar_window
+from nnkiln.targets.native.schedules.widening_window import schedule_widening_window
 from nnkiln.targets.native.schedules.window import schedule_window
 from nnkiln.targets.native.schedules.winograd import schedule_winograd
 from nnkiln.targets.native.views import View, dense_strides
@@ -50,11 +51,11 @@ def _fused(planner: Planner, node: Node) -> View:
     x = planner.demanded(operand(0), anchor)
     if OPS[anchor.op].kind is Kind.WINDOW:
         window = problems.window(cpu, anchor, x)
-        if cpu.is_scalar:
+        by_vectors = schedule_widening_window if cpu.is_microcontroller else schedule_window
+        if cpu.is_scalar or not (tiling := by_vectors(cpu, window, home.shape)):
             with planner.kernel(tile := schedule_scalar_window(cpu, window, home.shape)) as kernel:
                 emit_scalar_window(kernel, group, anchor, window, tile)
             return home
-        tiling = schedule_window(cpu, window, home.shape)
         with planner.kernel(tiling) as kernel:
             emit_window(kernel, group, anchor, window, tiling)
         return home

@@ -14,7 +14,8 @@ from nnkiln.targets.native.processors import Dot, Processor
 _MOST_UNROLLED_TAPS = 9
 # Pointers, a counter, and the weights and the input of one row of taps.
 _REGISTERS_BESIDE_SUMS = 8
-_MOST_RESULTS = 6
+# On a Cortex-M0+, three results with their spills still take an eighth less than one alone.
+_FEWEST_RESULTS, _MOST_RESULTS = 3, 6
 # Instructions on a Cortex-M4: to rescale and store a result, and for a tile's loop and constants.
 _RESULT_COST, _TILE_COST = 7, 12
 
@@ -26,14 +27,15 @@ class ScalarWindowSchedule:
     block: Shape  # the rows and columns of taps that are unrolled; it divides the window
     halves: Dot | None = None  # takes two taps at once, from weights that are kept in 16 bits
     uniform: float | None = None  # the value of every weight, which then need not be stored
+    channels: int = 1  # taken at once: more only for the maximum of the bytes in a word
 
 
 def schedule_scalar_window(cpu: Processor, problem: Window, shape: Shape) -> ScalarWindowSchedule:
     _, height, width, _ = shape
-    block, uniform = _block(problem.kernel), _uniform(problem)
+    block, uniform = _block(problem.kernel), uniform_weight(problem)
     taps = math.prod(block)
-    most = 1 if cpu.short_code else min(cpu.registers - _REGISTERS_BESIDE_SUMS, _MOST_RESULTS)
-    most = max(most, 1)
+    spare = min(max(cpu.registers - _REGISTERS_BESIDE_SUMS, _FEWEST_RESULTS), _MOST_RESULTS)
+    most = 1 if cpu.short_code else spare
 
     def cost(tile: tuple[int, int]) -> int:
         rows, columns = tile
@@ -48,7 +50,15 @@ def schedule_scalar_window(cpu: Processor, problem: Window, shape: Shape) -> Sca
     if block[1] == 1:
         tiles += [(rows, 1) for rows in range(2, min(most, height) + 1)]
     halves = _halves(cpu, problem) if uniform is None and not cpu.short_code else None
-    return ScalarWindowSchedule(*min(tiles, key=cost), block, halves, uniform)
+    channels = _channels_at_once(cpu, problem)
+    return ScalarWindowSchedule(*min(tiles, key=cost), block, halves, uniform, channels)
+
+
+def _channels_at_once(cpu: Processor, problem: Window) -> int:
+    takes_bytes = cpu.byte_differences is not None and cpu.has_unaligned_words
+    is_pool_of_bytes = problem.weights is None and problem.x.encoding.dtype.itemsize == 1
+    fills_words = problem.x.shape[3] % INT32.itemsize == 0
+    return INT32.itemsize if takes_bytes and is_pool_of_bytes and fills_words else 1
 
 
 def _block(kernel: Shape) -> Shape:
@@ -64,7 +74,7 @@ def _distinct(results: int, taps: int, stride: int, dilation: int) -> int:
     return len({i * stride + tap * dilation for i in range(results) for tap in range(taps)})
 
 
-def _uniform(problem: Window) -> float | None:
+def uniform_weight(problem: Window) -> float | None:
     weights = problem.weights
     if weights is None or not np.all(weights == weights.flat[0]):
         return None

@@ -20,6 +20,9 @@ class WindowSchedule:
     fold: int  # the pixels in a vector, if they have few channels
     unrolled: bool
     gaps: Shape = (1, 1)  # between the rows of a tile, and between its columns
+    alternates: bool = False  # whether even and odd lanes of 16 bits have a vector of sums each
+    overlaps: bool = False  # whether the last channels fill a vector with some of those before
+    uniform: float | None = None  # the value of every weight, which then need not be stored
 
 
 def tile_count(length: int, size: int, gap: int) -> int:
