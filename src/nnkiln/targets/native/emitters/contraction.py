@@ -181,9 +181,29 @@ def _weights(
             for line in range(0, pace, CACHE_LINE):
                 kernel.f.prefetch(kernel.constants, ahead + line)
         offset = start + step * step_bytes + vector * vector_size * stored.itemsize
-        return kernel.f.load(kernel.constants, offset, stored, vector_size, align).to(kind.weights)
+        near = _within_reach(kernel, schedule, kernel.constants, offset, align)
+        return kernel.f.load(*near, stored, vector_size, align).to(kind.weights)
 
     return load_packed
+
+
+def _within_reach(
+    kernel: Kernel, schedule: ContractionSchedule, base: Reg, offset: Index, align: int
+) -> tuple[Reg, Index]:
+    """The same address, from a pointer that is near enough for a load to hold the rest.
+
+    Left to itself, LLVM keeps a pointer for each far load of unrolled steps, and spills them.
+    """
+    if not schedule.unrolled:
+        return base, offset
+    f, rest = kernel.f, offset.constant % (schedule.reach * align)
+
+    def pinned(address: Reg) -> Reg:
+        return f.once(("pinned", address), lambda: f.pin(address))
+
+    start = pinned(f.address(base, offset - offset.constant))
+    far = offset.constant - rest
+    return pinned(f.address(start, far)) if far else start, ZERO + rest
 
 
 def _padded(panel: _Panel, lanes: int) -> Array:
@@ -241,9 +261,12 @@ def _accumulate(
 
     def data(corner: Index) -> Reg:
         if kind.across:
-            return f.load(base, corner * stored.itemsize, stored, kind.depth).to(kind.data)
+            near = _within_reach(kernel, schedule, base, corner * stored.itemsize, 1)
+            return f.load(*near, stored, kind.depth).to(kind.data)
         if kind.depth == 1:
-            return f.load(base, corner * stored.itemsize, stored).to(kind.data).splat(lanes)
+            # No vector instruction multiplies bytes into words.
+            wide = kind.sums if kind.data.itemsize == 1 else kind.data
+            return f.load(base, corner * stored.itemsize, stored).to(wide).splat(lanes)
         word = f.load(base, corner * stored.itemsize, kind.sums, align=stored.itemsize)
         return word.splat(lanes).view(kind.data)
 

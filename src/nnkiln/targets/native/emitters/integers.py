@@ -54,6 +54,8 @@ class Pending:
 
 def high_product(cpu: Processor, a: Reg, b: Reg, rounded: bool = False) -> Reg:
     """The high half of a product of int32, to which 2**31 is added first if it is `rounded`."""
+    if rounded and a.lanes > 1:  # Vectors have products of 64 bits, but no such sums.
+        return high_product(cpu, a, b) + ((a * b).to(UINT32) >> 31).to(INT32)
     if cpu.has_long_multiply:
         product = a.to(INT64) * b.to(INT64)
         return ((product + (1 << 31) if rounded else product) >> 32).to(INT32)

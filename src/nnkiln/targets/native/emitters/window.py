@@ -116,7 +116,12 @@ class _Tiles:
     """Computes tiles of results in the strip with this `number`."""
 
     def __init__(
-        self, kernel: Kernel, problem: Window, schedule: WindowSchedule, strip: _Strip, number: Index
+        self,
+        kernel: Kernel,
+        problem: Window,
+        schedule: WindowSchedule,
+        strip: _Strip,
+        number: Index,
     ) -> None:
         self.kernel, self.problem, self.strip, self.number = kernel, problem, strip, number
         self.schedule = schedule

@@ -7,7 +7,8 @@ from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.schedules.contraction import ContractionSchedule
 
 # A step of four channels is 36 bytes of code, and setting up an inner loop takes 7 instructions.
-_MOST_UNROLLED_STEPS = 9
+_MOST_UNROLLED_STEPS = 10
+_REACH = 128  # Helium's offsets have seven bits
 
 
 def schedule_across(cpu: Processor, problem: Contraction) -> ContractionSchedule:
@@ -32,4 +33,5 @@ def schedule_across(cpu: Processor, problem: Contraction) -> ContractionSchedule
         stored_weights=dot.weights,
         permutes=False,
         unrolled=unrolled,
+        reach=_REACH,
     )

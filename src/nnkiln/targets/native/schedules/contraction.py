@@ -37,6 +37,7 @@ class ContractionSchedule:
     permutes: bool  # whether channels may go to any lane
     prefetches: bool = False  # whether the tiles of a block fetch the next panel between them
     unrolled: int = 0  # how many of the reduction's loops, from the innermost
+    reach: int = 0  # of the offset in an unrolled load, in units of its alignment
     shared: str | None = None  # what threads divide between them: "sets", "tiles" or "panels"
     shares: int = 1
     shared_cycles: float = 0

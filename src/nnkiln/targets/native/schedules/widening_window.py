@@ -14,7 +14,9 @@ _MOST_UNROLLED_TAPS = 9
 _FEWEST_LANES = 4  # no load widens bytes further
 
 
-def schedule_widening_window(cpu: Processor, problem: Window, shape: Shape) -> WindowSchedule | None:
+def schedule_widening_window(
+    cpu: Processor, problem: Window, shape: Shape
+) -> WindowSchedule | None:
     """One result at a time, since two would spill. None if only a scalar schedule will do."""
     kind, channels = problem.dot, shape[3]
     are_halves = max(kind.data.itemsize, kind.weights.itemsize) <= INT16.itemsize
