@@ -1,6 +1,6 @@
 """The engines' two forms of sigmoid and tanh for int16, whose results are in Q0.15.
 
-They are NumPy functions of int64 arrays, and `tabulated` makes core ops of any such function.
+They are NumPy functions of int64 arrays, which `table_of` and `look_up` make core ops of.
 A number in Qk has k integer bits and 15 - k fraction bits.
 """
 
@@ -22,14 +22,16 @@ _RAISED_ENTRIES = (
     *(4, 8, 12, 14, 15, 16, 17, 19, 20, 21, 22, 25, 27, 28, 29, 30, 31, 33, 34, 35, 37, 39, 40),
     *(41, 43, 44, 45, 46, 49, 50, 54, 62, 63, 64, 66, 82, 86, 93, 100, 103, 112, 116, 135, 255),
 )
-_SIGMOIDS = np.array(
+SIGMOIDS = np.array(
     [round(65536 / (1 + math.exp(-i / 24))) + (i in _RAISED_ENTRIES) for i in range(256)], INT64
 )
 
 
-def table_of(function: Callable[[Array], Array]) -> Value:
-    """The int16 results for all int16 arguments, to be given to `look_up`."""
-    return constant(function(np.arange(_LOW, _HIGH + 1, dtype=INT64)).reshape(1, -1, 1), INT16)
+def table_of(curve: Callable[..., Array], *parameters: int) -> Value:
+    """The results for all int16 arguments. Its name leads to the curve in `int16_arithmetic`."""
+    results = curve(np.arange(_LOW, _HIGH + 1, dtype=INT64), *parameters)
+    name = " ".join((curve.__name__, *map(str, parameters)))
+    return constant(results.reshape(1, -1, 1), INT16, name)
 
 
 def look_up(builder: Builder, x: Value, table: Value) -> Value:
@@ -39,19 +41,16 @@ def look_up(builder: Builder, x: Value, table: Value) -> Value:
     return builder.reshape(found, x.shape)
 
 
-def tabulated(builder: Builder, x: Value, function: Callable[[Array], Array]) -> Value:
-    """Any function from int16 to int16, as one load for each element."""
-    return look_up(builder, x, table_of(function))
-
-
-def sigmoid_table_form(v: Array) -> Array:
-    """sigmoid(v / (3 * 4096)), by interpolation. So `v` is three times a number in Q3."""
+def interpolated_sigmoid(a: Array, multiplier: int, shift: int) -> Array:
+    """The multiplier and the shift must make of `a` three times a number in Q3."""
+    v = (a * multiplier + (1 << shift >> 1)) >> shift
     half = _interpolated(v, 9, beyond=32767 << 10)
     return np.where(v >= 0, half + 512, 2**25 - half + 511) >> 10
 
 
-def tanh_table_form(v: Array) -> Array:
-    """tanh(v / (3 * 4096)), from the same table, since tanh(x) = 2 sigmoid(2x) - 1."""
+def interpolated_tanh(a: Array, multiplier: int, shift: int) -> Array:
+    """Likewise and from the same table, since tanh(x) = 2 sigmoid(2x) - 1."""
+    v = (a * multiplier + (1 << shift >> 1)) >> shift
     half = _interpolated(v, 8, beyond=65535 << 8)
     return np.asarray(np.where(v >= 0, half - 2**23 + 128, 2**23 - half + 127) >> 8)
 
@@ -70,7 +69,7 @@ def tanh_fixed_point(a: Array, integer_bits: int = 3) -> Array:
 
 def _interpolated(v: Array, fraction_bits: int, beyond: int) -> Array:
     entry, fraction = np.divmod(np.abs(v), 1 << fraction_bits)
-    left, right = (_SIGMOIDS[np.minimum(entry + offset, 255)] for offset in (0, 1))
+    left, right = (SIGMOIDS[np.minimum(entry + offset, 255)] for offset in (0, 1))
     return np.where(entry < 255, (left << fraction_bits) + fraction * (right - left), beyond)
 
 
@@ -79,22 +78,22 @@ def _exp_of_negative(a: Array, integer_bits: int) -> Array:
     fraction_bits = 15 - integer_bits
     quarter = 1 << (fraction_bits - 2)
     remainder = a % quarter - quarter
-    t = _shift_left(remainder, integer_bits) + _q0(1 / 8)
+    t = _shift_left(remainder, integer_bits) + q0(1 / 8)
     square = _multiply(t, t)
     higher = _shift_right(_multiply(square, square), 2) + _multiply(square, t)
-    series = t + _shift_right(_multiply(higher, _q0(1 / 3)) + square, 1)
-    centre = _q0(math.exp(-1 / 8))
+    series = t + _shift_right(_multiply(higher, q0(1 / 3)) + square, 1)
+    centre = q0(math.exp(-1 / 8))
     result = np.minimum(centre + _multiply(centre, series), _HIGH)
     for power in range(-2, min(integer_bits, 5)):
         present = ((remainder - a) >> (fraction_bits + power)) & 1
-        result = np.where(present, _multiply(result, _q0(math.exp(-(2.0**power)))), result)
+        result = np.where(present, _multiply(result, q0(math.exp(-(2.0**power)))), result)
     return np.select([a == 0, a < -(32 << fraction_bits)], [_HIGH, 0], result)
 
 
 def _reciprocal(a: Array) -> Array:
     """2 / (1 + a) in Q2, for a in Q0."""
     half = (a + 2**15) >> 1
-    estimate = _q0(12 / 17) + _multiply(half, _q0(-8 / 17))
+    estimate = q0(12 / 17) + _multiply(half, q0(-8 / 17))
     for _ in range(3):
         error = 2**13 - _multiply(half, estimate)
         estimate = estimate + _shift_left(_multiply(estimate, error), 2)
@@ -114,5 +113,5 @@ def _shift_right(a: Array, count: int) -> Array:
     return np.asarray(np.sign(a) * ((np.abs(a) + (1 << count >> 1)) >> count))
 
 
-def _q0(real: float) -> int:
+def q0(real: float) -> int:
     return round(real * 2**15)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,11 +14,10 @@ from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import FLOAT64, INT8, INT16, Array, limits
 from nnkiln.layers.common import fixed_point
+from nnkiln.layers.common import int16_activations as curves
 from nnkiln.layers.common.floats import in_float32
-from nnkiln.layers.common.int16_activations import sigmoid_table_form, tabulated, tanh_table_form
 from nnkiln.layers.common.lookup import (
     LIBRARY_NOTE,
-    Function,
     correctly_rounded,
     every_step,
     look_up,
@@ -44,7 +44,7 @@ def logistic(layer: Layer, x: Operand) -> Value:
     if not x.is_integer:
         return in_float32(builder, functools.partial(builder.op, "sigmoid"), x.value)
     if x.dtype == INT16:
-        return _of_int16(layer, x, sigmoid_table_form, exact_exponents=(-12,))
+        return _of_int16(layer, x, curves.interpolated_sigmoid, exact_exponents=(-12,))
     if (x.dtype, layer.rounding) == (INT8, "micro"):
         check_quantized_as(layer.output, 256, -128)
         return look_up(layer, x, fixed_point.shift_right(fixed_point.sigmoid(_in_q4(x)), 23))
@@ -57,14 +57,16 @@ def tanh(layer: Layer, x: Operand) -> Value:
     if not x.is_integer:
         return in_float32(builder, functools.partial(builder.op, "tanh"), x.value)
     if x.dtype == INT16:
-        return _of_int16(layer, x, tanh_table_form, exact_exponents=(-12, -11))
+        return _of_int16(layer, x, curves.interpolated_tanh, exact_exponents=(-12, -11))
     if (x.dtype, layer.rounding) == (INT8, "micro"):
         check_quantized_as(layer.output, 128, 0)
         return look_up(layer, x, fixed_point.shift_right(fixed_point.tanh(_in_q4(x)), 24))
     return sample(layer, x, _tanh)
 
 
-def _of_int16(layer: Layer, x: Operand, form: Function, exact_exponents: tuple[int, ...]) -> Value:
+def _of_int16(
+    layer: Layer, x: Operand, curve: Callable[..., Array], exact_exponents: tuple[int, ...]
+) -> Value:
     """The input is scaled by a 15-bit multiplier. A scale near certain powers of two is rounded."""
     check_symmetric(x)
     check_quantized_as(layer.output, 32768, 0)
@@ -74,8 +76,7 @@ def _of_int16(layer: Layer, x: Operand, form: Function, exact_exponents: tuple[i
     multiplier, shift = min(3 * 4096 * scale, 2.0**18), 0
     while multiplier <= 32767 / 2 and shift < 31:
         multiplier, shift = 2 * multiplier, shift + 1
-    half = 1 << shift >> 1
-    return tabulated(layer.builder, x.value, lambda a: form((a * int(multiplier) + half) >> shift))
+    return curves.look_up(layer.builder, x.value, curves.table_of(curve, int(multiplier), shift))
 
 
 def _in_q4(x: Operand) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value
-from nnkiln.ir.types import INT8, INT16, INT32, Array, DType, Quantization, limits
+from nnkiln.ir.types import INT8, INT16, INT32, DType, Quantization, limits
 from nnkiln.layers.common import int16_activations as functions
 from nnkiln.layers.common.quantized import rescale
 from nnkiln.layers.recurrent.integer_layer_norm import integer_layer_norm
@@ -165,15 +165,12 @@ def _look_up(b: Builder, x: Value, table: Value) -> Value:
 @functools.cache
 def _sigmoid_table(micro: bool) -> Value:
     if micro:
-        return functions.table_of(lambda a: functions.sigmoid_table_form(3 * a))
+        return functions.table_of(functions.interpolated_sigmoid, 3, 0)
     return functions.table_of(functions.sigmoid_fixed_point)
 
 
 @functools.cache
 def _tanh_table(micro: bool, integer_bits: int) -> Value:
-    def tanh(a: Array) -> Array:
-        if micro:
-            return functions.tanh_table_form(((3 * a << integer_bits) + 4) >> 3)
-        return functions.tanh_fixed_point(a, integer_bits)
-
-    return functions.table_of(tanh)
+    if micro:
+        return functions.table_of(functions.interpolated_tanh, 3 << integer_bits, 3)
+    return functions.table_of(functions.tanh_fixed_point, integer_bits)

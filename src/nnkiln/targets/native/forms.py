@@ -13,11 +13,13 @@ from nnkiln.passes.simplification import simplify
 from nnkiln.passes.unit_axes import sink_unit_reshapes
 from nnkiln.targets.native.emitters.tables import is_shuffled
 from nnkiln.targets.native.legalization import legalize
+from nnkiln.targets.native.legalization.curves import with_curves_computed
 from nnkiln.targets.native.pairing import pair_channels
 from nnkiln.targets.native.processors import FloatMode, Processor
 
 
 def legal_form(graph: Graph, cpu: Processor) -> Graph:
+    graph = with_curves_computed(graph) if cpu.is_microcontroller else graph
     legal = sink_unit_reshapes(simplify(fold_constants(legalize(graph))))
     multiple = max(4, cpu.lanes(INT16))  # a word of bytes, or a vector of them widened
     # The search takes some 30 ms for a million weights, which firmware can always afford.

@@ -23,8 +23,10 @@ def short_rescale(scope: Scope, node: Node, x: Reg, sign_matters: bool) -> Pendi
     """The result less its zero point, or None if only the general forms will do."""
     if line := scope.group.integer_lines.get(node):
         return _by_line(scope, x, line).plus(-node.attrs["output_zp"])
-    if x.dtype != INT32 or real_scale(node) is None:
+    if x.dtype != INT32 or (scale := real_scale(node)) is None:
         return None
+    if (scale == 1).all() and node.output.dtype.itemsize <= 2:
+        return Pending.of(x)
     if not is_integer(node.inputs[1].dtype):
         return _by_mantissa(scope, node, x) if node.output.dtype.itemsize <= 2 else None
     constants = _doubled_constants(node)

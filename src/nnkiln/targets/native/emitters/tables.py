@@ -30,6 +30,10 @@ def table(scope: Scope, node: Node) -> Element:
     if is_shuffled(scope.cpu, node) and len(scope.site) >= _FEWEST_SHUFFLED_LANES:
         assert entries.data is not None
         return _by_shuffles(scope.kernel, entries.data, position)
+    if x.dtype != INT16 and entries.data is not None and scope.cpu.is_microcontroller:
+        first, last = _between_flat_ends(entries.data)
+        index = position.clamped(first, last).plus(-first).settled(scope.cpu, UINT8)
+        return _constant_entries(scope.kernel, entries.data[first : last + 1], index)
     if x.dtype != INT16:
         return _entries(scope, node, position.settled(scope.cpu, UINT8))
     wide = position.settled(scope.cpu, INT32)
@@ -40,18 +44,30 @@ def table(scope: Scope, node: Node) -> Element:
 
 def _entries(scope: Scope, node: Node, positions: Reg) -> Element:
     kernel, entries = scope.kernel, node.inputs[1]
-    indices = [position.index for position in positions.split(1)]
     if entries.data is not None:
-        return join([kernel.constant(entries.data, Site.along([i], 0, [0])) for i in indices])
+        return _constant_entries(kernel, entries.data, positions)
     view = scope.group.operands[entries]
-    return decoded(view, join([kernel.load(view, Site.along([i], 0, [0])) for i in indices]))
+    return decoded(view, join([kernel.load(view, site) for site in _sites(positions)]))
+
+
+def _constant_entries(kernel: Kernel, entries: Array, positions: Reg) -> Reg:
+    return join([kernel.constant(entries, site) for site in _sites(positions)])
+
+
+def _sites(positions: Reg) -> list[Site]:
+    return [Site.along([position.index], 0, [0]) for position in positions.split(1)]
+
+
+def _between_flat_ends(entries: Array) -> tuple[int, int]:
+    """The first and the last entry that are needed if positions are clamped to them."""
+    bits = entries.view(f"u{entries.itemsize}")  # which tell 0.0 from -0.0
+    changes = np.flatnonzero(bits[1:] != bits[:-1])
+    return (int(changes[0]), int(changes[-1]) + 1) if len(changes) else (0, 1)
 
 
 def _by_shuffles(kernel: Kernel, entries: Array, position: Pending) -> Element:
     """The entries are looked up less the least one, and so widen as unsigned numbers."""
-    changes = np.flatnonzero(entries[1:] != entries[:-1])
-    # Flat ends are clamped away.
-    first, last = (int(changes[0]), int(changes[-1]) + 1) if len(changes) else (0, 1)
+    first, last = _between_flat_ends(entries)
     least, most = int(entries.min()), int(entries.max())
     index = position.clamped(first, last).plus(-first).settled(kernel.cpu, UINT8)
     raised = (entries[first : last + 1].astype(INT16) - least).astype(UINT8)
