@@ -17,7 +17,7 @@ class Lifetime(NamedTuple):
 def plan_arena(lifetimes: Sequence[Lifetime], alignment: int) -> tuple[list[int], int]:
     """Each buffer's offset, and the arena's size. The largest go first, into the lowest gap."""
     sizes = [-(-lifetime.nbytes // alignment) * alignment for lifetime in lifetimes]
-    rivals = _alive_together(lifetimes)
+    rivals = alive_together(lifetimes)
     offsets: dict[int, int] = {}
     for buffer in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
         offset = 0
@@ -30,7 +30,8 @@ def plan_arena(lifetimes: Sequence[Lifetime], alignment: int) -> tuple[list[int]
     return [offsets[i] for i in range(len(sizes))], total
 
 
-def _alive_together(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
+def alive_together(lifetimes: Sequence[Lifetime]) -> list[list[int]]:
+    """For each buffer, the numbers of the others that are alive at some step when it is."""
     rivals: list[list[int]] = [[] for _ in lifetimes]
     alive: list[int] = []
     for buffer in sorted(range(len(lifetimes)), key=lambda i: lifetimes[i].first):

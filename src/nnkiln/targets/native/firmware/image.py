@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from nnkiln.ir.graph import Graph, Origin
 from nnkiln.ir.types import Array
 from nnkiln.targets.native.code.languages import print_in
 from nnkiln.targets.native.code.llvm_text import Printed
-from nnkiln.targets.native.driver import Driver
+from nnkiln.targets.native.driver import Driver, Offsets
+from nnkiln.targets.native.firmware.lifetimes import timeline
+from nnkiln.targets.native.firmware.packing import bytes_in_use, pack
 from nnkiln.targets.native.forms import flushing_mode, fused_form, legal_form
-from nnkiln.targets.native.linking import ENTRY, _plan_arena, pack_weights
-from nnkiln.targets.native.planning import first_values, interface_of, plan_actions
+from nnkiln.targets.native.linking import ENTRY, pack_weights
+from nnkiln.targets.native.planning import Action, first_values, interface_of, plan_actions
+from nnkiln.targets.native.planning.streaming.cuts import cuttings
 from nnkiln.targets.native.processors import Processor
-from nnkiln.targets.native.views import Space
+from nnkiln.targets.native.views import Space, View
+
+# Only a plan that is written out has an exact size, so those near the goal are all tried.
+_MOST_OVERESTIMATE = 1.15
+_SMALLEST_TRIED = 3
 
 
 class Usage(NamedTuple):
@@ -43,30 +51,65 @@ class DeviceImage:
     usage: tuple[Usage, ...]  # in order of time
 
 
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    actions: Sequence[Action]
+    interface: Sequence[View]
+    offsets: Offsets
+    arena_bytes: int
+    usage: tuple[Usage, ...]
+
+
 def device_image(graph: Graph, cpu: Processor, most_bytes: int | None = None) -> DeviceImage:
     """The fastest plan whose arena has `most_bytes`, or if there is none, the smallest."""
     legal = legal_form(graph, cpu)
-    fused = fused_form(legal, cpu)
-    views = interface_of(fused, Space.ARENA)
-    actions = plan_actions(fused, cpu, interface=views)
-    offsets, size = _plan_arena(actions)
-    for view in views:
-        offsets[view.buffer] = size
-        size += cpu.aligned(view.buffer.nbytes)
-    size += 64
-    weights, _ = pack_weights(actions, cpu, offsets)
-    driver = Driver(cpu, offsets, flushing_mode(legal, cpu))
-    driver.perform(actions)
+    plan = _chosen_plan(fused_form(legal, cpu), cpu, most_bytes)
+    weights, _ = pack_weights(plan.actions, cpu, plan.offsets)
+    driver = Driver(cpu, plan.offsets, flushing_mode(legal, cpu))
+    driver.perform(plan.actions)
     driver.leave(0)
-    places = [offsets[view.buffer] for view in views]
+    places = [plan.offsets[view.buffer] for view in plan.interface]
     inputs, outputs = len(graph.inputs), len(graph.outputs)
     return DeviceImage(
         (*driver.kernels.values(), print_in(cpu.language, driver.f, ENTRY)),
         weights,
-        size,
+        plan.arena_bytes,
         tuple(places[:inputs]),
         tuple(places[inputs : inputs + outputs]),
         dict(zip(places[inputs + outputs :], first_values(legal).values(), strict=True)),
         tuple(driver.failures),
-        (Usage(tuple(n.origin for n in fused.nodes[:1] if n.origin), size),),
+        plan.usage,
     )
+
+
+def _chosen_plan(fused: Graph, cpu: Processor, most_bytes: int | None) -> _Plan:
+    if most_bytes is None:
+        return _plan(fused, cpu)
+    options = list(cuttings(fused, cpu))
+    smallest = options[-_SMALLEST_TRIED:]
+    plans = []
+    for option in options:
+        if option.peak <= most_bytes * _MOST_OVERESTIMATE or option in smallest:
+            plans.append(_plan(option.graph, cpu))
+            if plans[-1].arena_bytes <= most_bytes:
+                break
+    return min(plans, key=lambda plan: plan.arena_bytes)
+
+
+def _plan(fused: Graph, cpu: Processor) -> _Plan:
+    interface = interface_of(fused, Space.ARENA)
+    actions = plan_actions(fused, cpu, interface=interface)
+    buffers = [view.buffer for view in interface]
+    inputs, outputs = len(fused.inputs), len(fused.outputs)
+    times = timeline(actions, [*buffers[:inputs], *buffers[inputs + outputs :]], buffers[inputs:])
+    places, size = pack(times.uses, cpu.alignment)
+    for result, operand in times.overwritten.items():
+        places[result] = places[operand]
+    in_use = zip(times.layers, bytes_in_use(times.uses, len(times.layers)).tolist(), strict=True)
+    usage = tuple(
+        Usage(layers, max(nbytes for _, nbytes in steps))
+        for layers, steps in groupby(in_use, key=lambda step: step[0])
+    )
+    # A dot product may read the rest of its last step.
+    spare = max(dot.depth * dot.chain * dot.data.itemsize for dot in cpu.dots)
+    return _Plan(actions, interface, dict(places.items()), cpu.aligned(size + spare), usage)

@@ -21,6 +21,7 @@ from nnkiln.targets.native.planning.planner import (
     Planner,
     Tape,
 )
+from nnkiln.targets.native.planning.streaming import taping  # noqa: F401
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.views import Buffer, Encoding, Space, View
 

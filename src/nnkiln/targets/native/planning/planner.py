@@ -14,6 +14,7 @@ from nnkiln.targets.native.code.languages import print_in
 from nnkiln.targets.native.code.llvm_text import Printed
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.border import emit_border
+from nnkiln.targets.native.emitters.copying import emit_copy
 from nnkiln.targets.native.emitters.kernel import Kernel
 from nnkiln.targets.native.emitters.nest import emit_elementwise, emit_reduction
 from nnkiln.targets.native.emitters.scope import Group
@@ -26,6 +27,7 @@ from nnkiln.targets.native.planning.placement import (
 )
 from nnkiln.targets.native.planning.repeats import Layer, layer_of
 from nnkiln.targets.native.processors import Processor
+from nnkiln.targets.native.schedules.copying import schedule_copy
 from nnkiln.targets.native.schedules.nest import (
     NestSchedule,
     schedule_nest,
@@ -46,6 +48,8 @@ class Call:
     node: Node | None = None  # of the fused graph; none for the copies that end a graph
     shares: int = 1  # how often it is called, each time by any thread
     shared_cycles: float = 0
+    # Pairs of an operand and a result that may be the same memory.
+    in_place: tuple[tuple[Buffer, Buffer], ...] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -76,6 +80,7 @@ class RowCall:
     call: Call
     moving: tuple[int, ...]  # positions among the arguments
     pitches: tuple[int, ...]  # the bytes from one row of each to the next
+    replaces: Buffer | None = None  # whose contents it does not need, and makes anew
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -184,7 +189,11 @@ class Planner:
 
     def copy(self, source: View, destination: View) -> View:
         if source != destination and 0 not in destination.shape:
-            self.loop_nest(Group.copying(source, destination), None)
+            if schedule := schedule_copy(self.cpu, source, destination):
+                with self.kernel(schedule) as kernel:
+                    emit_copy(kernel, source, destination, schedule)
+            else:
+                self.loop_nest(Group.copying(source, destination), None)
         return destination
 
     def copy_together(self, moves: Sequence[tuple[View, View]]) -> None:
@@ -201,14 +210,17 @@ class Planner:
             self.copy(source, destination)
 
     def loop_nest(self, group: Group, reduction: Node | None) -> None:
-        if self.repeat(layer := layer_of(group)):
-            return
-        schedule = nest_schedule(self.cpu, group, reduction)
-        with self.kernel(schedule, layer) as kernel:
-            if reduction:
-                emit_reduction(kernel, group, reduction, schedule)
-            else:
-                emit_elementwise(kernel, group, schedule)
+        if not self.repeat(layer := layer_of(group)):
+            schedule = nest_schedule(self.cpu, group, reduction)
+            with self.kernel(schedule, layer) as kernel:
+                if reduction:
+                    emit_reduction(kernel, group, reduction, schedule)
+                else:
+                    emit_elementwise(kernel, group, schedule)
+        call = self.actions[-1]
+        assert isinstance(call, Call) and isinstance(call.schedule, NestSchedule)
+        pairs = () if reduction or call.schedule.overlaps else _in_place(group)
+        self.actions[-1] = replace(call, in_place=pairs)
 
     def demanded(self, view: View, anchor: Node) -> View:
         """The anchor's first operand in the layout that it needs, padding included."""
@@ -224,6 +236,21 @@ class Planner:
             with self.kernel() as kernel:
                 emit_border(kernel, view.buffer, view.dtype)
         return with_border(view, wish.border)
+
+
+def _in_place(group: Group) -> tuple[tuple[Buffer, Buffer], ...]:
+    """The operands whose every element lies just where the result's would, each with the result."""
+
+    def layout(view: View) -> Hashable:
+        sizes = view.encoding.dtype.itemsize, view.buffer.nbytes
+        return view.buffer.space, view.shape, view.strides, view.offset, sizes
+
+    result, views = group.destination, set(group.operands.values())
+    tables = {node.inputs[1] for node in group.nodes if node.op == "table"}
+    elsewhere = {view.buffer for view in views if layout(view) != layout(result)}
+    elsewhere |= {group.operands[x].buffer for x in tables if x in group.operands}
+    buffers = dict.fromkeys(view.buffer for view in group.operands.values())
+    return tuple((x, result.buffer) for x in buffers if x not in (*elsewhere, result.buffer))
 
 
 def strides_of(group: Group, rank: int) -> list[Shape]:
@@ -249,6 +276,8 @@ def nest_schedule(cpu: Processor, group: Group, reduction: Node | None) -> NestS
         lanes = 4 * cpu.lanes(reduction.output.dtype)  # hides the latency of the sum
     axis = reduction.attrs["axis"] if reduction else None
     strides = strides_of(group, len(shape))
+    if cpu.is_scalar:
+        return schedule_nest(shape, strides, 1, axis)
     schedule = schedule_nest(shape, strides, lanes, axis)
     is_narrow = not by_lane and all(is_integer(dtype) and dtype.itemsize <= 2 for dtype in stored)
     if reduction or not (is_narrow or all(dtype == FLOAT32 for dtype in stored)):

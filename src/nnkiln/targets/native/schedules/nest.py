@@ -19,6 +19,11 @@ class NestSchedule:
     reduction_lanes: int = 1
     within: tuple[int, int] = (0, 1)  # a short loop further in, of which each lane takes the whole
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether the last vector of a line repeats elements of the one before."""
+        return bool(self.loops and self.loops[-1][1] % self.lanes)
+
 
 def schedule_nest(
     shape: Shape, strides: Sequence[Shape], lanes: int, reduced: int | None = None

@@ -1,0 +1,94 @@
+"""Packs buffers that may overlap wherever their parts are in use at different times.
+
+A result can so follow a few rows behind the image that it is made from, over the same bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import product
+from typing import TypeVar
+
+import numpy as np
+
+from nnkiln.ir.types import INT64, Array
+from nnkiln.passes.arena import Lifetime, alive_together
+
+Key = TypeVar("Key", bound=Hashable)
+
+_ORDERS: tuple[Callable[[Lifetime], int], ...] = (
+    lambda x: -x.nbytes,
+    lambda x: x.first,
+    lambda x: -x.last,
+    lambda x: -x.nbytes * (x.last - x.first + 1),
+)
+
+
+def bytes_in_use(uses: Mapping[Key, Array], steps: int) -> Array:
+    """At each step."""
+    total = np.zeros(steps, INT64)
+    for parts in uses.values():
+        changes = np.zeros(steps + 1, INT64)
+        start, end, first, last = parts.T
+        np.add.at(changes, first, end - start)
+        np.add.at(changes, last + 1, start - end)
+        total += np.minimum(np.cumsum(changes[:-1]), end.max(initial=0))
+    return total
+
+
+def pack(uses: Mapping[Key, Array], alignment: int) -> tuple[dict[Key, int], int]:
+    """Each buffer's offset, and the size of all: the best of a few greedy attempts."""
+    keys = [key for key, parts in uses.items() if len(parts)]
+    parts = [uses[key] for key in keys]
+    lives = [Lifetime(int(x[:, 1].max()), int(x[:, 2].min()), int(x[:, 3].max())) for x in parts]
+    barred = [
+        {rival: _barred_distances(parts[own], parts[rival]) for rival in rivals}
+        for own, rivals in enumerate(alive_together(lives))
+    ]
+    attempts = (
+        _place(
+            sorted(range(len(keys)), key=lambda i: order(lives[i])), lives, barred, alignment, low
+        )
+        for order, low in product(_ORDERS, (True, False))
+    )
+    offsets, size = min(attempts, key=lambda attempt: attempt[1])
+    return dict.fromkeys(uses, 0) | {keys[i]: offset for i, offset in offsets.items()}, size
+
+
+def _barred_distances(own: Array, rival: Array) -> Array:
+    """Open intervals of one buffer's offset less its rival's."""
+    a, b = own.T[:, :, None], rival.T[:, None, :]
+    together = (a[2] <= b[3]) & (b[2] <= a[3])
+    return _merged(np.stack([(b[0] - a[1])[together], (b[1] - a[0])[together]], axis=1))
+
+
+def _merged(intervals: Array) -> Array:
+    if not len(intervals):
+        return intervals
+    starts, ends = intervals[np.argsort(intervals[:, 0])].T
+    ends = np.maximum.accumulate(ends)
+    gaps = starts[1:] >= ends[:-1]
+    return np.stack([starts[np.r_[True, gaps]], ends[np.r_[gaps, True]]], axis=1)
+
+
+def _place(
+    order: Sequence[int],
+    lives: Sequence[Lifetime],
+    barred: Sequence[Mapping[int, Array]],
+    alignment: int,
+    prefers_low: bool,
+) -> tuple[dict[int, int], int]:
+    """Each buffer goes where the arena grows least, at either of its ends."""
+    offsets: dict[int, int] = {}
+    bottom = top = 0
+    for own in order:
+        size = lives[own].nbytes
+        taken = [x + offsets[rival] for rival, x in barred[own].items() if rival in offsets]
+        starts, ends = _merged(np.concatenate([np.empty((0, 2), INT64), *taken])).T
+        places = np.r_[np.r_[starts, top - size] // alignment, -(-np.r_[ends, bottom] // alignment)]
+        places = np.sort(places * alignment)[:: 1 if prefers_low else -1]
+        places = places[~((starts < places[:, None]) & (places[:, None] < ends)).any(axis=1)]
+        growth = np.maximum(places + size, top) - np.minimum(places, bottom)
+        offsets[own] = offset = int(places[growth.argmin()])
+        bottom, top = min(bottom, offset), max(top, offset + size)
+    return {own: offset - bottom for own, offset in offsets.items()}, top - bottom

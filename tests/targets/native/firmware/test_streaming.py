@@ -1,0 +1,103 @@
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from nnkiln.core.builder import Builder
+from nnkiln.ir.graph import constant
+from nnkiln.ir.types import FLOAT32, INT8, INT32
+from nnkiln.targets.native.devices import DEVICES
+from nnkiln.targets.native.firmware import image as images
+from nnkiln.targets.native.firmware.image import device_image
+from nnkiln.targets.native.planning.streaming import cuts
+from support.native import here
+from support.random_graphs import random_graph
+from support.streams import check_against_reference, random_network, run_here
+
+ROUNDS = int(os.environ.get("NNKILN_TEST_ROUNDS", 1))
+M4 = DEVICES["cortex-m4"].emulated()
+CPUS = [M4, DEVICES["cortex-m0plus"].emulated(), here(DEVICES["x86-64-v3"])]
+
+
+def check(graph, arrays, cpu, most_bytes=0):
+    def run(optimized):
+        return run_here(device_image(optimized, cpu, most_bytes), cpu, optimized, arrays)
+
+    check_against_reference(graph, arrays, run)
+
+
+@pytest.mark.parametrize("number", range(18 * ROUNDS))
+def test_any_graph_is_right_in_the_least_memory(number):
+    check(*random_graph(number), CPUS[number % 3])
+
+
+@pytest.mark.parametrize("number", range(36 * ROUNDS))
+def test_chains_are_right_wherever_they_are_cut(number, monkeypatch):
+    rng = np.random.default_rng(number)
+
+    def at_random(fused, cpu):
+        search = cuts._Search(fused, cpu)
+        chains, nodes, start = list(search.chains(1 << 30)), [], 0
+        while start < len(search.links):
+            spans = [search.whole(start), *(span for span in chains if span.start == start)]
+            span = spans[-1] if rng.random() < 0.6 else spans[rng.integers(len(spans))]
+            nodes += search.nodes(span)
+            start = span.end
+        yield cuts.Cutting(replace(fused, nodes=tuple(nodes)), 0)
+
+    monkeypatch.setattr(images, "cuttings", at_random)
+    check(*random_network(number), CPUS[number % 3])
+
+
+def blurs(count, shape, pooled=False):
+    b, rng = Builder(), np.random.default_rng(0)
+    y = b.input(INT8, shape)
+    for _ in range(count):
+        weights = constant(rng.integers(-9, 10, (3, 3, shape[3], 1)), INT8)
+        sums = b.op("depthwise_conv2d", y, weights, constant([0], INT32), pad=(1, 1, 1, 1))
+        y = b.op(
+            "rescale",
+            sums,
+            constant([1 << 30], INT32),
+            constant([34], INT8),
+            dtype=INT8,
+            rounding="double",
+        )
+    if pooled:
+        y = b.op("avg_pool2d", y, kernel=shape[1:3])
+    return b.graph(y), [rng.integers(-128, 128, shape).astype(INT8)]
+
+
+def test_a_convolution_follows_its_input_through_the_same_memory():
+    graph, arrays = blurs(3, (1, 64, 16, 8))
+    tensor, row = 64 * 16 * 8, 18 * 8
+    assert device_image(graph, M4).arena_bytes > 2 * tensor
+    assert device_image(graph, M4, 0).arena_bytes <= tensor + 5 * row
+    check(graph, arrays, M4)
+
+
+def test_a_global_average_keeps_only_its_sums():
+    b = Builder()
+    x = b.input(FLOAT32, (1, 40, 8, 1))
+    wide = b.op("conv2d", x, constant(np.ones((32, 1, 1, 1)), FLOAT32), constant([0], FLOAT32))
+    graph = b.graph(b.op("avg_pool2d", wide, kernel=(40, 8)))
+    assert device_image(graph, M4, 0).arena_bytes < x.type.nbytes + 2 * wide.type.nbytes // 40
+    check(graph, [np.arange(320, dtype=FLOAT32).reshape(x.shape)], M4)
+
+
+def test_arithmetic_on_a_vector_is_done_in_place():
+    b = Builder()
+    x = b.input(FLOAT32, (1000,))
+    graph = b.graph(b.op("sub", x, b.op("reduce_max", x, axis=0)))
+    assert device_image(graph, M4, 0).arena_bytes < x.type.nbytes + 64
+    check(graph, [np.arange(1000, dtype=FLOAT32)], M4)
+
+
+def test_a_budget_gets_the_plan_that_streams_least():
+    graph, arrays = blurs(2, (1, 32, 8, 8), pooled=True)
+    least, most = (device_image(graph, M4, limit).arena_bytes for limit in (0, None))
+    assert device_image(graph, M4, most).arena_bytes == most
+    for limit in range(least, most, (most - least) // 3):
+        assert least <= device_image(graph, M4, limit).arena_bytes <= limit
+        check(graph, arrays, M4, limit)
