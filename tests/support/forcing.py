@@ -8,7 +8,7 @@ import numpy as np
 
 from nnkiln.targets.native import samples, winograd
 from nnkiln.targets.native.planning import arithmetic, planner
-from nnkiln.targets.native.schedules import contraction, sharing, window
+from nnkiln.targets.native.schedules import contraction, scalar_contraction, sharing, window
 from nnkiln.targets.native.schedules import winograd as winograd_schedules
 
 
@@ -24,6 +24,7 @@ def random_schedules(*seed):
     replacements = [
         # A schedule is the `min` of its candidates by cost, so new candidates are drawn too.
         *((module, "min", chooser.any_of) for module in (contraction, window, winograd_schedules)),
+        (scalar_contraction, "min", chooser.any_of),
         (winograd_schedules, "cycles", chooser.winograd_cycles),
         (winograd_schedules, "schedule_contraction", chooser.contraction),
         (arithmetic, "schedule_contraction", chooser.direct),
