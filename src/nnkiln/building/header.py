@@ -65,6 +65,10 @@ def header_text(
         lines += ["", f"#define {name}_{noun}S {len(tensors)}"]
         for position, tensor in enumerate(tensors):
             lines += ["", *_constants(f"{name}_{noun}_{position}", tensor)]
+    if name != name.upper():
+        macros = [line.split()[1] for line in lines if line.startswith("#define")][1:]
+        lines += ["", *_comment("The same in capitals.")]
+        lines += [f"#define {macro.upper()} {macro}" for macro in macros]
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", ""]
     lines += _prototypes(interface, image.failures, has_self_test)
     lines += ["", "#ifdef __cplusplus", "}", "#endif", "", "#endif", ""]
