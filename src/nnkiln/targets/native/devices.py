@@ -31,9 +31,10 @@ def _vmladav(data: DType, weights: DType, sums: DType, depth: int) -> Dot:
 
 
 _HELIUM_DOTS = (
-    _FLOATS,
+    Dot(FLOAT32, FLOAT32, FLOAT32, intrinsics={16: "fma.v4f32"}),
     _vmladav(INT8, INT8, INT32, 16),
     _vmladav(INT8, INT8, INT32, 8),
+    _vmladav(INT8, INT8, INT32, 4),
     _vmladav(INT8, INT16, INT32, 8),
     _vmladav(INT16, INT8, INT32, 8),
     _vmladav(INT16, INT8, INT64, 8),
@@ -63,11 +64,13 @@ _DSP = replace(
     registers=14,
     dots=_DSP_DOTS,
     has_unaligned_words=True,
+    byte_differences={4: "arm.uqsub8"},
 )
 _HELIUM = replace(
     _DSP,
     name="cortex-m55",
-    machine=Machine("thumbv8.1m.main-unknown-none-eabi", "cortex-m55"),
+    machine=Machine("thumbv8.1m.main-unknown-none-eabi", "cortex-m55", "-mve.fp"),
+    flushing_feature="mve.fp",
     vector_bytes=16,
     registers=8,
     dots=_HELIUM_DOTS,

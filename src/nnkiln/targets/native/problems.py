@@ -95,11 +95,6 @@ def choose_dot(cpu: Processor, node: Node) -> Dot:
     """The fastest dot product that holds the operands exactly."""
     x, weights = node.inputs[:2]
     sums = node.output.dtype
-    if cpu.is_scalar and node.op == "depthwise_conv2d" and x.dtype.itemsize == 1:
-        # Its taps are not neighbours in memory, so they are loaded one by one.
-        return Dot(
-            INT8, INT8 if _weights_fit(node, weights, Dot(INT8, INT8, sums)) else INT16, sums
-        )
     faster: list[Dot] = []
     for dot in cpu.dots:
         if dot.sums == sums and _holds(dot.data, x.dtype) and _suits(cpu, node, dot):

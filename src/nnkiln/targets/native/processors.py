@@ -85,11 +85,15 @@ class Processor:
     float_mode: FloatMode | None
     # By size: picks bytes within each block of 16, and gives 0 for a negative index.
     shuffles: Mapping[int, str] = field(default_factory=dict)
+    # By size: subtracts the unsigned bytes of two words, and gives 0 in place of a negative one.
+    byte_differences: Mapping[int, str] | None = None
     has_fma: bool = True
     has_rounding: bool = True  # floor and rint
     square_roots: tuple[DType, ...] = (FLOAT32, FLOAT64)  # the types that have an instruction
     has_long_multiply: bool = True  # 32 by 32 bits to 64
     strict: bool = False  # whether floats keep subnormals, and NaN stays where it belongs
+    # A feature whose floats always flush subnormals, and so serve only sums of products.
+    flushing_feature: str = ""
     threads: int = 1  # the most that a kernel is shared between
     pause: tuple[str | int, ...] = ("x86.sse2.pause",)  # for a thread that waits, with its operands
     l1_bytes: int = 32 << 10
@@ -123,10 +127,12 @@ class Processor:
             dots=tuple(replace(dot, intrinsics={}) for dot in self.dots),
             narrows=tuple(replace(narrow, intrinsics={}) for narrow in self.narrows),
             float_mode=actual.float_mode,
+            flushing_feature="",
             index=actual.index,
             shuffles={
                 size: name for size, name in actual.shuffles.items() if size in self.shuffles
             },
+            byte_differences=None if self.byte_differences is None else {},
             has_fma=self.has_fma and actual.has_fma,
             has_rounding=self.has_rounding and actual.has_rounding,
         )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnkiln.ir.types import INT8, INT16, INT32, UINT32, Array, DType, is_float, limits
+from nnkiln.ir.types import INT8, INT16, INT32, UINT8, UINT32, Array, DType, is_float, limits
 from nnkiln.targets.native.code.builder import Reg, join
 from nnkiln.targets.native.processors import Dot, Narrow, Processor
 
@@ -31,6 +31,8 @@ def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
     if intrinsic := kind.intrinsics.get(sums.lanes * sums.dtype.itemsize):
         if kind.widening:
             return chained_dot(cpu, kind, sums, [data], [weights])
+        if is_float(kind.sums):
+            return sums.function.pure("machine", sums.dtype, sums.lanes, (data, weights, sums), intrinsic)
         operands = (sums, data, weights) if kind.accumulates else (data, weights)
         result = sums.function.pure("machine", sums.dtype, sums.lanes, operands, intrinsic)
         return result if kind.accumulates else sums + result
@@ -84,6 +86,13 @@ def dot_of_halves(kind: Dot, sums: Reg, a: Reg, b: Reg) -> Reg:
     for x, y in zip(halves_of(a), halves_of(b), strict=True):
         sums += (x * y).to(sums.dtype)
     return sums
+
+
+def greater_bytes(cpu: Processor, a: Reg, b: Reg) -> Reg:
+    """The greater of each two unsigned bytes, of words that hold four."""
+    if intrinsic := (cpu.byte_differences or {}).get(a.dtype.itemsize):
+        return a + a.function.pure("machine", a.dtype, 1, (b, a), intrinsic)  # with no carry
+    return a.view(UINT8).at_least(b.view(UINT8)).view(a.dtype)
 
 
 def chained_dot(

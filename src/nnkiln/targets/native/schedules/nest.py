@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nnkiln.ir.types import Shape
 
 _MOST_CHANNELS_IN_A_LANE = 4
+_FEWEST_LANES_IN_PLACE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,12 @@ def with_short_loop_in_lanes(
     if not (fits and are_dense and patterns[0] == (size, 1)):
         return schedule
     return NestSchedule((*outer, (across, count)), lanes, within=(axis, size))
+
+
+def without_overlap(schedule: NestSchedule) -> NestSchedule:
+    """Vectors that divide the line let a nest run in place, which is worth some of their lanes."""
+    lanes = math.gcd(schedule.lanes, schedule.loops[-1][1]) if schedule.loops else 1
+    return replace(schedule, lanes=lanes) if lanes >= _FEWEST_LANES_IN_PLACE else schedule
 
 
 def _fitted(lanes: int, size: int) -> int:
