@@ -414,6 +414,8 @@ class _Writer:
         text, _ = self._expression(statement)
         if statement.result and self.uses[statement.result]:
             text = f"{_declared(statement.result.dtype, statement.result.template)} = {text}"
+        if text == f"{statement.writes} = {statement.writes};":
+            return
         if statement.body is None:
             self.lines.append(indent + text)
             if statement.writes:
