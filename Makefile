@@ -5,6 +5,7 @@ OUTSIDE := .conformance
 MODELS ?= $(wildcard ../shared/models $(HOME)/.cache/nnkiln-yardstick)
 
 .PHONY: demo test lint format docs clean benchmark benchmark-scaling
+.PHONY: benchmark-microcontrollers conformance-devices conformance-builds
 .PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing conformance-graphs
@@ -36,9 +37,13 @@ benchmark: $(VENV)/has-benchmark
 benchmark-scaling: $(VENV)/has-benchmark
 	$(BIN)/python benchmarks/scaling.py $(MODELS) $(OPTIONS)
 
+benchmark-microcontrollers: $(VENV)/has-test
+	$(BIN)/python benchmarks/microcontrollers.py $(OPTIONS)
+
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
-	conformance-ascend-checker conformance-onnx conformance-onnx-convert conformance-graphs
+	conformance-ascend-checker conformance-onnx conformance-onnx-convert conformance-graphs \
+	conformance-devices conformance-builds
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -66,6 +71,12 @@ conformance-onnx: $(VENV)/has-test
 
 conformance-graphs: $(VENV)/has-test
 	$(BIN)/python conformance/random_graphs.py
+
+conformance-devices: $(VENV)/has-test
+	NNKILN_TEST_ROUNDS=10 $(BIN)/python -m pytest -q -n auto tests/targets/native/emulated
+
+conformance-builds: $(VENV)/has-nnkiln
+	$(BIN)/python conformance/builds_on_host.py
 
 conformance-v0: $(VENV)/has-test
 	NNKILN_TEST_ROUNDS=30 $(BIN)/python -m pytest -q tests/targets/v0/compiler
