@@ -101,7 +101,7 @@ def _risc_v(bits: int, extensions: str) -> Processor:
 DEVICES = {
     processor.name: processor
     for processor in (
-        replace(_SCALAR, has_long_multiply=False),
+        replace(_SCALAR, has_long_multiply=False, has_load_offsets=False),
         _DSP,
         _core(_DSP, "thumbv7em-unknown-none-eabi", "cortex-m7"),
         _core(_DSP, "thumbv8m.main-unknown-none-eabi", "cortex-m33"),

@@ -103,6 +103,8 @@ class Processor:
     # Weights stay as small as they are in the file, and nothing is prefetched.
     is_microcontroller: bool = False
     has_unaligned_words: bool = False  # whether a scalar core loads and stores them at any address
+    # Otherwise a load that extends a sign, or reaches past 32 elements, takes a second register.
+    has_load_offsets: bool = True
     short_code: bool = False  # whether to give up speed for flash
     language: str = "llvm"  # that its kernels are printed in
 

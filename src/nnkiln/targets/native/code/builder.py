@@ -185,6 +185,7 @@ class Function:
 
     def __init__(self, result: DType, index: DType = INDEX) -> None:
         self.result, self.index = result, index
+        self.features = ""  # of the processor, if they are not those of the whole module
         self.parameters: list[Reg] = []
         self.variables: list[Reg] = []
         self.body: list[Instruction] = []

@@ -44,6 +44,7 @@ class Printed:
     signature: str
     body: str
     declarations: frozenset[str]
+    attributes: str = "#0"
 
 
 def print_function(function: Function, name: str | None = None) -> Printed:
@@ -55,14 +56,15 @@ def print_function(function: Function, name: str | None = None) -> Printed:
     parameters, body = ", ".join(map(_typed, function.parameters)), "\n".join(printer.lines)
     name = name or "kernel_" + hashlib.blake2b(f"{parameters}{body}".encode()).hexdigest()[:24]
     signature = f"{_type(function.result, 1)} @{name}({parameters})"
-    return Printed(name, signature, body, frozenset(printer.declarations))
+    attributes = f'#0 "target-features"="{function.features}"' if function.features else "#0"
+    return Printed(name, signature, body, frozenset(printer.declarations), attributes)
 
 
 def print_module(functions: Collection[Printed], elsewhere: Iterable[Printed] = ()) -> str:
     """The functions may call those that are defined `elsewhere`."""
     parts = sorted({line for function in functions for line in function.declarations})
     parts += [f"declare {function.signature}" for function in elsewhere]
-    parts += [f"define {f.signature} #0 {_braced(f)}" for f in functions]
+    parts += [f"define {f.signature} {f.attributes} {_braced(f)}" for f in functions]
     return "\n".join((*parts, _ATTRIBUTES, ""))
 
 
@@ -88,7 +90,7 @@ def print_source(
             parts.append(f'@{name} = internal {array} c"{text}", align {alignment}')
     for f in functions:
         linkage = "dso_local" if f.name in exported else "internal"
-        attributes = "uwtable #0" if is_outline else "#0"
+        attributes = f"uwtable {f.attributes}" if is_outline else f.attributes
         parts.append(f"define {linkage} {f.signature} {attributes} {_braced(f)}")
     return "\n".join((*parts, _ATTRIBUTES if realigns_stack else _FIXED_FRAMES, ""))
 

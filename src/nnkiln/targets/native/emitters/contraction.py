@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.types import Array, DType
+from nnkiln.ir.types import Array, DType, is_float
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
@@ -52,6 +52,8 @@ def emit_contraction(
     kernel: Kernel, group: Group, anchor: Node, problem: Contraction, schedule: ContractionSchedule
 ) -> None:
     f = kernel.f
+    if is_float(problem.dot.sums):
+        kernel.allow_flushing()
     panels = _panels(problem, schedule, group.destination.encoding.dtype)
     tiles = schedule.tiles(problem)
     kernel.share_out(schedule.shares, schedule.shared_cycles)

@@ -143,6 +143,11 @@ class Kernel:
             self._places[key] = self.pack(piece)
         return self._places[key]
 
+    def allow_flushing(self) -> None:
+        """For a kernel that sums float products, where subnormal numbers may become zero."""
+        if self.cpu.flushing_feature and not self.cpu.strict:
+            self.f.features = f"{self.cpu.machine.features},+{self.cpu.flushing_feature}"
+
     def fail_if(self, condition: Reg, message: str) -> None:
         if message not in self.failures:
             self.failures.append(message)

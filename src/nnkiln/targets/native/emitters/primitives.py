@@ -32,7 +32,9 @@ def dot(cpu: Processor, kind: Dot, sums: Reg, data: Reg, weights: Reg) -> Reg:
         if kind.widening:
             return chained_dot(cpu, kind, sums, [data], [weights])
         if is_float(kind.sums):
-            return sums.function.pure("machine", sums.dtype, sums.lanes, (data, weights, sums), intrinsic)
+            return sums.function.pure(
+                "machine", sums.dtype, sums.lanes, (data, weights, sums), intrinsic
+            )
         operands = (sums, data, weights) if kind.accumulates else (data, weights)
         result = sums.function.pure("machine", sums.dtype, sums.lanes, operands, intrinsic)
         return result if kind.accumulates else sums + result

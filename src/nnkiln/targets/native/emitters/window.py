@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.types import INT16, Array
+from nnkiln.ir.types import INT16, Array, is_float
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.emitters.elementwise import extremum, finish
 from nnkiln.targets.native.emitters.kernel import Kernel, Site
@@ -47,6 +47,8 @@ def emit_window(
     kernel: Kernel, group: Group, anchor: Node, problem: Window, schedule: WindowSchedule
 ) -> None:
     images, height, width, _ = anchor.output.shape
+    if is_float(problem.dot.sums) and problem.weights is not None:
+        kernel.allow_flushing()
     span, phases = schedule.columns * schedule.fold, _phases(problem, schedule)
     down, across = schedule.gaps
     counts = [images, tile_count(height, schedule.rows, down), tile_count(width, span, across)]

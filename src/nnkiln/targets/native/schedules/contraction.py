@@ -112,6 +112,8 @@ def _candidates(
             for pixels in range(1, most + 1):
                 # Beside the sums: the weights, unless each is used once, a pixel and a product.
                 others = (vectors if pixels > 1 else 0) + 1 + (not dot.accumulates)
+                if cpu.is_microcontroller and pixels > 1:  # A product takes its pixel as a scalar.
+                    others -= 1
                 if dot.widening:  # the same for each step of a chain, and a vector of ones
                     others = dot.chain * (vectors if pixels > 1 else 1) + 4
                 if pixels * vectors + others <= cpu.registers:
@@ -137,6 +139,8 @@ def cycles(
         from_l2 = weight_bytes / 24 if weight_bytes * steps > room else 0
         work = products * dot.step_cost(dot.chain)
         step = max(work / 2, loads / 2, instructions / 5, latency, from_l2) + loads / 50
+        if cpu.is_microcontroller:  # which starts one at a time
+            step = instructions
         # Narrowing takes vectors in pairs.
         epilogue = pixels * (vectors + vectors % 2 * 0.3) * (1 if is_float(dot.sums) else 3)
         again = min(_excess_per_channel(problem) * vectors * schedule.lanes, steps)
@@ -168,7 +172,11 @@ def _gains_by_prefetching(
 
     The loop of an integer product has no room for another instruction.
     """
-    if isinstance(problem.weights, View) or not is_float(problem.dot.sums):
+    if (
+        cpu.is_microcontroller
+        or isinstance(problem.weights, View)
+        or not is_float(problem.dot.sums)
+    ):
         return False
     weight_bytes = problem.sets * problem.steps * problem.channels * problem.dot.weights.itemsize
     return weight_bytes > cpu.l2_bytes // 4 and 1 < schedule.block <= _MOST_TILES_THAT_PREFETCH
