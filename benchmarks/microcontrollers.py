@@ -1,62 +1,79 @@
-"""Runs models under QEMU, checks them against the reference, and counts their instructions."""
+"""Builds models, runs them under QEMU against the reference, and prints a table of their costs."""
 
 import argparse
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 from common import inputs_for, model_files
 
 import nnkiln
-from nnkiln.api import graph_at
-from nnkiln.targets.native.code.llvm_text import print_module
-from nnkiln.targets.native.code.machine import object_code
-from nnkiln.targets.native.devices import DEVICES
 from nnkiln.targets.native.driver import Driver
-from nnkiln.targets.native.firmware.image import device_image
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from support import boards
+
+from support.boards import BOARDS
+from support.built_models import MLPERF_TINY, built, reference_results, run_steps
 from support.engines import assert_same
+from support.outside import SHARED
+
+HEADING = """\
+| Model | Arena | Stack | RAM | TFLite Micro's tensors | Flash | File | Instructions \
+| Published M4 cycles |
+|---|--:|--:|--:|--:|--:|--:|--:|--:|"""
+
+
+def measured(path: Path, arguments: argparse.Namespace) -> Iterator[str]:
+    """A row of the table, and the lines for its kernels."""
+    model, cpu, rounding = nnkiln.load(path), arguments.cpu, arguments.rounding
+    inputs = inputs_for(model)
+    options = {
+        "float_abi": arguments.float_abi,
+        "ram": "1G" if arguments.whole else arguments.ram,
+        "shapes": {tensor.name: x.shape for tensor, x in zip(model.inputs, inputs, strict=True)},
+    }
+    # The object file does not say which layers a kernel serves.
+    with mock.patch.object(Driver, "_call", autospec=True, side_effect=Driver._call) as calls:
+        report, program = built(model, cpu, rounding=rounding, **options)
+    (run,) = run_steps(report, [(program, inputs)])
+    assert run.status == 0 and run.stack_bytes <= report.stack_bytes, run
+    assert_same(tuple(run.outputs), *reference_results(model, [inputs], rounding), tolerance=1e-4)
+
+    profile, instructions = {}, run.instructions
+    if arguments.kernels or instructions is None:
+        run_steps(report, [(program, inputs)], profile)
+        instructions = sum(share.instructions for share in profile.values())
+    tensor_bytes, cycles = MLPERF_TINY.get(path.stem, (None, None))
+    ram = report.arena_bytes, report.stack_bytes, report.arena_bytes + report.stack_bytes
+    figures = *ram, tensor_bytes, report.flash_bytes, path.stat().st_size, instructions, cycles
+    yield f"| {path.stem} | {' | '.join('' if n is None else f'{n:,}' for n in figures)} |"
+
+    if arguments.kernels:
+        layers = defaultdict(dict)
+        for (_, call, *_), _ in calls.call_args_list:
+            layers[call.code.name][str(call.origin or "a copy")] = None
+        for symbol, (count, instructions) in profile.items():
+            users = next((users for name, users in layers.items() if symbol.endswith(name)), ())
+            yield f"{instructions:>12,} in {count:>6,} calls  {symbol[:20]:20} {', '.join(users)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", type=Path)
-    parser.add_argument("--cpu", choices=boards.BOARDS, default="cortex-m4")
-    parser.add_argument("--rounding", choices=["litert", "micro"], default="litert")
+    mlperf = [SHARED / "models" / f"{name}.tflite" for name in MLPERF_TINY]
+    parser.add_argument("models", nargs="*", type=Path, default=mlperf, help="default: MLPerf Tiny")
+    parser.add_argument("--cpu", choices=BOARDS, default="cortex-m4")
+    parser.add_argument("--float-abi", help="for Cortex-M")
+    parser.add_argument("--rounding", default="litert")
+    parser.add_argument("--ram", help="a budget, as for nnkiln build")
     parser.add_argument("--whole", action="store_true", help="the fastest plan, in any RAM")
-    parser.add_argument("--kernels", action="store_true", help="count for each kernel")
+    parser.add_argument("--kernels", action="store_true", help="count for each kernel too")
     arguments = parser.parse_args()
-    cpu = DEVICES[arguments.cpu]
-    for path in model_files(arguments.models):
-        model = nnkiln.load(path)
-        inputs = inputs_for(model)
-        expected = nnkiln.compile(model, target="reference", rounding=arguments.rounding)(*inputs)
-        expected = expected if isinstance(expected, tuple) else (expected,)
-        graph = graph_at(model, "optimized", rounding=arguments.rounding)
-        with mock.patch.object(Driver, "_call", autospec=True, side_effect=Driver._call) as spy:
-            image = device_image(graph, cpu, None if arguments.whole else 0)
-        is_traced = arguments.kernels or not boards.BOARDS[cpu.name].instructions_per_tick
-        profile = {} if is_traced else None
-        run = boards.run_image(image, cpu, inputs, expected, profile)
-        count = sum(share.instructions for share in profile.values()) if profile else run[1]
-        code = len(object_code(print_module(image.functions), cpu.machine))
-        print(
-            f"{path.stem}: {count:,} instructions, arena {image.arena_bytes:,}, "
-            f"stack {run.stack_bytes:,}, weights {len(image.weights):,}, object file {code:,}"
-        )
-        if arguments.kernels:
-            layers = defaultdict(dict)
-            for (_, call, *_), _ in spy.call_args_list:
-                layers[call.code.name][str(call.origin or "copy")] = None
-            for name, share in profile.items():
-                users = ", ".join(layers[name])[:70]
-                print(
-                    f"{share.instructions:>12,} in {share.calls:>6,} calls  {name[:15]:15} {users}"
-                )
-        assert_same(tuple(run.outputs), expected)
+    paths = model_files(arguments.models)
+    print(HEADING)
+    for path in paths:
+        print(*measured(path, arguments), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

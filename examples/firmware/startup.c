@@ -10,7 +10,7 @@ extern uint32_t data_in_flash[], data_start[], data_end[], bss_start[], bss_end[
 int main(void);
 
 void reset(void) {
-#if __ARM_ARCH_ISA_THUMB > 1
+#if defined(__ARM_FP) || defined(__ARM_FEATURE_MVE)
     /* The floating-point unit and Helium are off until this is set. */
     COPROCESSOR_ACCESS |= 0xFu << 20;
     __asm__ volatile("dsb; isb" ::: "memory");

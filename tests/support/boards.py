@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnkiln.targets.native.code.llvm_text import print_module
-from nnkiln.targets.native.code.machine import object_code
+from nnkiln import TensorInfo
+from nnkiln.building.header import Interface, header_text
+from nnkiln.targets.native.firmware.entry_points import unit_of
+from nnkiln.targets.native.firmware.fitting import _compiled
 from support.outside import tool
 
 FIRMWARE = Path(__file__).resolve().parents[2] / "examples" / "firmware"
@@ -29,11 +31,11 @@ INCLUDE sections.ld
 """
 ARENA = """
 #include "{name}.h"
-static _Alignas(128) uint8_t {name}_memory[{NAME}_ARENA_ALIGN + {NAME}_ARENA_BYTES + 2 * {guard}];
-static uint8_t *const {name}_arena = {name}_memory + {guard} + {NAME}_ARENA_ALIGN;
+static _Alignas(128) uint8_t {name}_memory[{name}_ARENA_ALIGN + {name}_ARENA_BYTES + 2 * {guard}];
+static uint8_t *const {name}_arena = {name}_memory + {guard} + {name}_ARENA_ALIGN;
 static void {name}_check_guards(void) {{
     check_guard({name}_memory, {name}_arena - {name}_memory);
-    check_guard({name}_arena + {NAME}_ARENA_BYTES, {guard});
+    check_guard({name}_arena + {name}_ARENA_BYTES, {guard});
 }}
 """
 
@@ -98,7 +100,10 @@ BOARDS = {
     "cortex-m7": _cortex_m("cortex-m7", "mps2-an500", 25),
     "cortex-m33": _cortex_m("cortex-m33", "mps2-an505", 20, 0x1000_0000, 0x1000_0400, 0x3800_0000),
     "cortex-m55": _cortex_m("cortex-m55", "mps3-an547", 32, 0, 0x6000_0000, 0x2100_0000),
+    "rv32imc": _risc_v(32, "imc", "ilp32"),
     "rv32imac": _risc_v(32, "imac", "ilp32"),
+    "rv32imafc": _risc_v(32, "imafc", "ilp32f"),
+    "rv64imac": _risc_v(64, "imac", "lp64"),
     "rv64gc": _risc_v(64, "imafdc", "lp64d"),
     "cortex-a53": _cortex_a("cortex-a53"),
     "cortex-a76": _cortex_a("cortex-a76"),
@@ -187,7 +192,7 @@ def run_programs(board, steps, options=(), profile=None):
     programs = {program.name: program for program, _ in steps}
     heading, body, files = ['#include "harness.h"'], [], {}
     for name, program in programs.items():
-        heading.append(ARENA.format(name=name, NAME=name.upper(), guard=GUARD_BYTES))
+        heading.append(ARENA.format(name=name, guard=GUARD_BYTES))
         body += [f"poison({name}_memory, sizeof {name}_memory);", f"{name}_init({name}_arena);"]
         files |= program.files
     for (name, _, outputs), inputs in steps:
@@ -207,31 +212,22 @@ def run_programs(board, steps, options=(), profile=None):
 
 
 def abi_options(cpu):
-    return ["-mfloat-abi=hard"] if cpu.machine.triple.endswith("eabihf") else []
+    """A program for the soft ABI leaves the FPU off, so that any use of it faults."""
+    triple, features = cpu.machine.triple, cpu.machine.features
+    if not triple.startswith("thumb"):
+        return []
+    if triple.endswith("hf"):
+        return ["-mfloat-abi=hard"]
+    return ["-mfloat-abi=soft" if "+soft-float" in features else "-mfloat-abi=softfp"]
 
 
-def run_image(image, cpu, inputs, like=None, profile=None):
-    """One call of a DeviceImage. `like` gives the outputs' types: arrays of that shape will do.
-
-    Without it, each output is the bytes from its offset to the end of the arena.
-    """
-    like = like or [np.empty(image.arena_bytes - offset, np.uint8) for offset in image.outputs]
-    places = {"input": [*image.variables, *image.inputs], "output": image.outputs}
-    header = f"""
-        #define M_ARENA_BYTES {image.arena_bytes}
-        #define M_ARENA_ALIGN {cpu.alignment}
-        #define m_init(arena)
-        int run(const void *, void *, void *);
-        extern const char weights[];
-        __asm__(".section .rodata; .balign 64; weights: .incbin \\"weights\\"; .text");
-        static int m_run(void *arena) {{ return run(weights, arena, 0); }}
-    """
-    for kind, offsets in places.items():
-        header += "".join(f"\n#define m_{kind}_{k}(a) (a + {o})" for k, o in enumerate(offsets))
-    files = {
-        "m.h": header + "\n",
-        "weights": image.weights.tobytes(),
-        "m.o": object_code(print_module(image.functions), cpu.machine),
-    }
-    step = Program("m", files, like), [*image.variables.values(), *inputs]
-    return run_programs(BOARDS[cpu.name], [step], abi_options(cpu), profile)[0]
+def run_image(image, cpu, inputs, like, profile=None):
+    """One call of a DeviceImage for any record. `like` has the dtype and shape of each output."""
+    build = _compiled(cpu, image, unit_of(image, cpu, "m", None))
+    tensors = ([TensorInfo("", x.shape, x.dtype) for x in each] for each in (inputs, like))
+    interface = Interface("m", "a graph", "its own", *tensors)
+    header = header_text(interface, image, cpu.name, cpu.alignment, build.stack_bytes, False)
+    step = Program("m", {"m.h": header, "m.o": build.object_code}, like), inputs
+    (run,) = run_programs(BOARDS[cpu.name], [step], abi_options(cpu), profile)
+    assert run.stack_bytes <= build.stack_bytes
+    return run

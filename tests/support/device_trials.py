@@ -1,6 +1,6 @@
 """Compares random graphs, built for a device and run under QEMU, with the reference."""
 
-from nnkiln.targets.native.devices import DEVICES
+from nnkiln.targets.native.firmware.cores import core_named
 from nnkiln.targets.native.firmware.image import device_image
 from support.boards import run_image
 from support.graph_trials import Trial
@@ -16,7 +16,7 @@ class DeviceTrial(Trial):
         return cls(number, graph, arrays, processor, False, False, False, 1)
 
     def _compiled(self, graph, threads):
-        cpu = DEVICES[self.processor]
+        cpu, _ = core_named(self.processor)
         image = device_image(graph, cpu, 0 if self.number % 4 else None)
         run = run_image(image, cpu, self.arrays, graph.outputs)
         assert run.status == 0
