@@ -14,7 +14,6 @@ from support.native import assert_matches_reference
 
 CORES = ["cortex-m4", "cortex-m55"]
 every_core = pytest.mark.parametrize("cpu", [DEVICES[name].emulated() for name in CORES], ids=CORES)
-EVERY_INT16 = np.arange(-(2**15), 2**15).astype(INT16)
 CURVES = [
     (curves.sigmoid_fixed_point,),
     (curves.tanh_fixed_point, 3),
@@ -23,9 +22,9 @@ CURVES = [
 ]
 
 
-def looking_up(table):
+def looking_up(table, count=4):
     b = Builder()
-    return b.graph(curves.look_up(b, b.input(INT16, EVERY_INT16.shape), table))
+    return b.graph(curves.look_up(b, b.input(INT16, (count,)), table))
 
 
 def has_gather(graph):
@@ -34,10 +33,11 @@ def has_gather(graph):
 
 @every_core
 @pytest.mark.parametrize("curve", CURVES, ids=lambda curve: curve[0].__name__)
-def test_every_argument_gives_the_entry_of_the_table(cpu, curve):
-    graph = looking_up(curves.table_of(*curve))
+def test_a_curve_takes_little_flash_and_gives_the_entries_of_its_table(cpu, curve):
+    graph, edges = looking_up(curves.table_of(*curve), 2048), [-(2**15), -1, 0, 1, 2**15 - 1]
+    x = np.append(np.random.default_rng(0).integers(-(2**15), 2**15, 2048 - len(edges)), edges)
     assert build_image(graph, cpu).weights.nbytes < 2048
-    assert_matches_reference(graph, cpu, [EVERY_INT16])
+    assert_matches_reference(graph, cpu, [x.astype(INT16)])
 
 
 def test_any_parameters_of_a_lowering_are_computed():

@@ -82,6 +82,18 @@ def test_any_input_in_the_forms_that_need_no_proof(cpu, rounding):
     assert_matches_reference(b.graph(*results), cpu, arrays)
 
 
+@every_core
+@pytest.mark.parametrize("rounding", FLOATS)
+def test_products_that_lie_within_a_last_place_of_a_tie(cpu, rounding):
+    rng, b = np.random.default_rng(list(rounding.encode())), Builder()
+    x = (2.0 ** rng.uniform(0, 31, 2048)).astype(INT32)
+    ties = (2.0 ** rng.uniform(-1, 14, x.shape)).astype(INT32) + 0.5
+    nearest = (ties / x).astype(FLOATS[rounding])
+    scales = nearest + np.spacing(nearest) * rng.integers(-1, 2, x.shape)
+    y = rescaled(b, b.input(INT32, (2, len(x))), scales, rounding, INT16, 0)
+    assert_matches_reference(b.graph(y), cpu, [np.stack([x, -x])])
+
+
 def layer(rng, rounding, zero, scales):
     b, channels = Builder(), len(scales)
     weights = rng.integers(-127, 128, (channels, 1, 1, 8), INT8)

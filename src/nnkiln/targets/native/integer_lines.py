@@ -24,6 +24,7 @@ _WORD = 1 << 32
 _MOST_SLOPE = limits(INT32)[1]
 # A byte with so many bits of fraction leaves room in 32 bits for a high product.
 _LONGEST_SHIFT = 21
+_ROUND_SHIFT = np.int32(~3)
 # Rounding to float32 moves the steps as much as this change of the slope does.
 _FARTHEST_SLOPE = 256
 # An interval of offsets that is narrower may need a lead that overflows.
@@ -131,7 +132,9 @@ def integer_line(node: Node, low: Array, high: Array) -> IntegerLine | None:
     if not lies_within((int(low.min()) << left, int(high.max()) << left), limits(INT32)):
         return None
     own = np.minimum(longest + left, _LONGEST_SHIFT).astype(INT32)
-    for shift in (own.min(), own.reshape(shape))[: 1 + (own.min() < own.max())]:
+    # A single shift is part of the code, so a round one lets more layers share their kernel.
+    shared = dict.fromkeys((own.min() & _ROUND_SHIFT, own.min()))
+    for shift in (*shared, own.reshape(shape))[: len(shared) + (own.min() < own.max())]:
         count = np.broadcast_to(shift, shape).reshape(-1).astype(INT64) + 32 - left
         if (found := _fit(steps, scale, count, left)) is not None:
             lead, slope, offset = (column.reshape(shape) for column in found.T)
