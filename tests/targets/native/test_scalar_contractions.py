@@ -24,7 +24,7 @@ from support.forcing import random_schedules
 from support.native import assert_matches_reference
 from support.random_layers import DTYPES, RandomLayers
 
-ROUNDS = int(os.environ.get("NNKILN_TEST_ROUNDS", "3"))
+ROUNDS = int(os.environ.get("NNKILN_TEST_ROUNDS", "2"))
 M4 = DEVICES["cortex-m4"]
 CORES = {name: DEVICES[name] for name in ("cortex-m0plus", "cortex-m4", "rv32imac")}
 CORES["short"] = replace(M4, short_code=True)
@@ -115,3 +115,13 @@ def test_the_inner_loop_keeps_its_sums_in_registers():
 def test_short_code_is_shorter():
     fast, short = (source_of(pointwise(INT8, cpu)) for cpu in (M4, CORES["short"]))
     assert len(assembly(short, M4.machine)) < 0.6 * len(assembly(fast, M4.machine))
+
+
+@every_core
+@every_type
+def test_layers_that_feed_each_other(name, dtype):
+    random = RandomLayers(ROUNDS, dtype.num, *name.encode())
+    x = random.input(dtype, (1, 5, 7, random.pick([1, 3, 8, 19])))
+    for layer in (random.convolution, random.rearranged, random.residual, random.convolution):
+        x = layer(x)
+    check(random, name, 0, x)

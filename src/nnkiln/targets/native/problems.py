@@ -112,14 +112,10 @@ def choose_dot(cpu: Processor, node: Node) -> Dot:
     return Dot(sums, sums, sums, accumulates=False)
 
 
-def is_scalar(cpu: Processor, dot: Dot) -> bool:
-    return cpu.is_microcontroller and cpu.lanes(dot.sums) <= 1
-
-
 def _offsets_weights(cpu: Processor, node: Node, dot: Dot) -> bool:
     """Whether bytes can stay bytes, whatever their zero point."""
     in_bytes = node.inputs[1].dtype.itemsize == 1 and dot.weights == INT8
-    return in_bytes and node.op == "conv2d" and is_scalar(cpu, dot)
+    return in_bytes and node.op == "conv2d" and cpu.is_scalar
 
 
 def _suits(cpu: Processor, node: Node, dot: Dot) -> bool:

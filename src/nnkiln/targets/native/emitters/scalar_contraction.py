@@ -15,7 +15,7 @@ from itertools import chain
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.types import INT32, Array, DType, is_integer
+from nnkiln.ir.types import INT8, INT16, INT32, Array, DType, is_integer
 from nnkiln.targets.native.code.builder import POINTER, ZERO, Index, Reg, Variable
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
@@ -24,7 +24,7 @@ from nnkiln.targets.native.emitters.kernel import Kernel, Site
 from nnkiln.targets.native.emitters.primitives import dot_of_halves, multiply_add, spread
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.problems import Contraction
-from nnkiln.targets.native.processors import Dot
+from nnkiln.targets.native.processors import Dot, Processor
 from nnkiln.targets.native.schedules.scalar_contraction import (
     ScalarSchedule,
     Span,
@@ -32,6 +32,8 @@ from nnkiln.targets.native.schedules.scalar_contraction import (
     steps_of_run,
 )
 from nnkiln.targets.native.views import View
+
+_SHORT_REACH = 32  # see `Processor.has_load_offsets`
 
 
 class _Cursor:
@@ -52,8 +54,16 @@ class _Cursor:
             self.pointer.set(self.f.pin(self.address()))
             self.ahead = 0
 
-    def element(self, member: int, position: int, dtype: DType) -> Reg:
-        x = self.f.load(self.address(member * self.across + position), 0, self.dtype).to(dtype)
+    def element(self, cpu: Processor, member: int, position: int, dtype: DType) -> Reg:
+        distance, is_narrow = member * self.across + position, self.dtype in (INT8, INT16)
+        if not cpu.has_load_offsets and not 0 <= self.ahead + distance < _SHORT_REACH:
+            self.settle()
+        address = self.address(distance)
+        if is_narrow and not cpu.has_load_offsets:
+            bits = self.f.load(address, 0, np.dtype(f"u{self.dtype.itemsize}"))
+            x = self.f.pin(bits.to(INT32)).to(self.dtype).to(dtype)
+        else:
+            x = self.f.load(address, 0, self.dtype).to(dtype)
         return x + self.offset if self.offset else x
 
     def halves(self, kind: Dot, member: int) -> Iterator[Reg]:
@@ -237,12 +247,12 @@ class _Tile:
 
     def _single(self, position: int) -> None:
         """One product for each sum. `position` counts from where the data are."""
-        kind = self.problem.dot
+        cpu, kind = self.kernel.cpu, self.problem.dot
         within_step = _order(kind)[position % kind.depth]
         self._multiply(
-            lambda pixel: iter([self.data.element(pixel, position, kind.sums)]),
-            lambda channel: iter([self.weights.element(channel, within_step, kind.sums)]),
-            lambda total, a, b: multiply_add(self.kernel.cpu, a, b, total),
+            lambda pixel: iter([self.data.element(cpu, pixel, position, kind.sums)]),
+            lambda channel: iter([self.weights.element(cpu, channel, within_step, kind.sums)]),
+            lambda total, a, b: multiply_add(cpu, a, b, total),
         )
 
     def _multiply(

@@ -68,7 +68,7 @@ def _fused(planner: Planner, node: Node) -> View:
         return home
     epilogue = replace(group, nodes=tuple(each for each in group.nodes if each is not anchor))
     strides = strides_of(epilogue, len(home.shape))
-    if problems.is_scalar(cpu, problem.dot):
+    if cpu.is_scalar:
         tiles = schedule_scalar(cpu, problem, strides, len(epilogue.nodes))
         with planner.kernel(tiles, layer) as kernel:
             emit_scalar_contraction(kernel, group, anchor, problem, tiles)

@@ -129,7 +129,8 @@ def _reduction(
 ) -> tuple[int, int]:
     """The instructions that a tile executes for its sums, and their number in the code."""
     dot, (steps, singles) = problem.dot, steps_of_run(problem)
-    step = single = pixels + channels + pixels * channels * (1 if dot.accumulates else 2)
+    loads = (pixels + channels) * (1 if cpu.has_load_offsets else 2)
+    step = single = loads + pixels * channels * (1 if dot.accumulates else 2)
     if dot.unpacking:
         # A load for each word, and two instructions to spread a word of bytes.
         data, weights = (3 if x.itemsize == 1 else dot.depth // 2 for x in (dot.data, dot.weights))
