@@ -110,6 +110,10 @@ class Reg:
 
     def where(self, condition: Reg, otherwise: Reg | float) -> Reg:
         operands = (condition, self, self.like(otherwise))
+        if self.lanes > 1 and self.dtype.itemsize > self.function.index.itemsize:
+            # No 32-bit core chooses between such lanes, and for Helium LLVM aborts on some.
+            lanes = zip(*(operand.split(1) for operand in operands), strict=True)
+            return join([a.where(holds, b) for holds, a, b in lanes])
         return self.function.pure("select", self.dtype, self.lanes, operands)
 
     def to(self, dtype: DType) -> Reg:
