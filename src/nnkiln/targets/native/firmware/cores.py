@@ -6,6 +6,7 @@ import difflib
 from dataclasses import replace
 
 from nnkiln.errors import OptionError
+from nnkiln.ir.types import FLOAT32, FLOAT64
 from nnkiln.targets.native.devices import DEVICES
 from nnkiln.targets.native.processors import Processor, host
 
@@ -58,11 +59,15 @@ def _cortex_m(cpu: Processor, abi: str) -> Processor:
         features=",".join(filter(None, (machine.features, *removed))),
         relocation="static",
     )
-    return replace(cpu, machine=machine)
+    return replace(cpu, machine=machine, square_roots=() if abi == "soft" else (FLOAT32,))
 
 
 def _risc_v(cpu: Processor, abi: str) -> Processor:
     """Left to itself, LLVM passes in registers all the floats that the core has."""
+    if abi != "soft":
+        present = cpu.machine.features.split(",")
+        roots = (dtype for dtype, name in ((FLOAT32, "+f"), (FLOAT64, "+d")) if name in present)
+        cpu = replace(cpu, square_roots=tuple(roots))
     if abi == "hard":
         return cpu
     removed = ("+f", "+d") if abi == "soft" else ()
