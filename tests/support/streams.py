@@ -46,7 +46,14 @@ def random_network(number):
     random = RandomGraphs(number, 9)
     shape = (1, random.between(6, 22), random.between(1, 7), random.pick([1, 2, 3, 4, 5, 8]))
     random.tensors.append(random.input(random.pick([INT8, INT8, UINT8, FLOAT32]), shape))
-    steps = IMAGE_LAYERS | {"combined": 3, "joined": 3, "gated": 1, "reduced": 2, "activation": 1}
+    steps = IMAGE_LAYERS | {
+        "combined": 3,
+        "joined": 3,
+        "gated": 1,
+        "reduced": 2,
+        "activation": 1,
+        "padded": 1,
+    }
     for _ in range(random.between(2, 5)):
         random.grown(random.pick([random.tensors[-1]] * 5 + [random.pick(random.tensors)]), steps)
     extra = [random.pick(random.tensors) for _ in range(random.pick([0, 0, 1]))]

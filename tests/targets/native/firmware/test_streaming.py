@@ -77,11 +77,12 @@ def test_a_convolution_follows_its_input_through_the_same_memory():
     check(graph, arrays, M4)
 
 
-def test_a_global_average_keeps_only_its_sums():
+@pytest.mark.parametrize("line", [(1, 320, 32), (1, 1, 320, 32)])
+def test_a_sum_over_all_pixels_keeps_only_its_sums(line):
     b = Builder()
     x = b.input(FLOAT32, (1, 40, 8, 1))
     wide = b.op("conv2d", x, constant(np.ones((32, 1, 1, 1)), FLOAT32), constant([0], FLOAT32))
-    graph = b.graph(b.op("avg_pool2d", wide, kernel=(40, 8)))
+    graph = b.graph(b.op("reduce_sum", b.reshape(wide, line), axis=len(line) - 2))
     assert device_image(graph, M4, 0).arena_bytes < x.type.nbytes + 2 * wide.type.nbytes // 40
     check(graph, [np.arange(320, dtype=FLOAT32).reshape(x.shape)], M4)
 

@@ -24,6 +24,7 @@ from nnkiln.targets.native.views import Space, View
 # Only a plan that is written out has an exact size, so those near the goal are all tried.
 _MOST_OVERESTIMATE = 1.15
 _SMALLEST_TRIED = 3
+_TOLERATED_GAPS = 1.01
 
 
 class Usage(NamedTuple):
@@ -102,13 +103,15 @@ def _plan(fused: Graph, cpu: Processor) -> _Plan:
     buffers = [view.buffer for view in interface]
     inputs, outputs = len(fused.inputs), len(fused.outputs)
     times = timeline(actions, [*buffers[:inputs], *buffers[inputs + outputs :]], buffers[inputs:])
-    places, size = pack(times.uses, cpu.alignment)
+    in_use = bytes_in_use(times.uses, len(times.layers))
+    enough = int(in_use.max() * _TOLERATED_GAPS) + 2 * cpu.alignment
+    places, size = pack(times.uses, cpu.alignment, enough)
     for result, operand in times.overwritten.items():
         places[result] = places[operand]
-    in_use = zip(times.layers, bytes_in_use(times.uses, len(times.layers)).tolist(), strict=True)
+    by_step = zip(times.layers, in_use.tolist(), strict=True)
     usage = tuple(
         Usage(layers, max(nbytes for _, nbytes in steps))
-        for layers, steps in groupby(in_use, key=lambda step: step[0])
+        for layers, steps in groupby(by_step, key=lambda step: step[0])
     )
     # A dot product may read the rest of its last step.
     spare = max(dot.depth * dot.chain * dot.data.itemsize for dot in cpu.dots)

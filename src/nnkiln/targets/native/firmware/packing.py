@@ -6,8 +6,8 @@ A result can so follow a few rows behind the image that it is made from, over th
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import product
-from typing import TypeVar
+from itertools import product, starmap
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,14 @@ _ORDERS: tuple[Callable[[Lifetime], int], ...] = (
     lambda x: -x.last,
     lambda x: -x.nbytes * (x.last - x.first + 1),
 )
+_MOST_PLACEMENTS = 6000  # of a buffer, in the search for a better order
+
+
+class _Packing(NamedTuple):
+    offsets: dict[int, int]
+    size: int
+    order: list[int]
+    prefers_low: bool
 
 
 def bytes_in_use(uses: Mapping[Key, Array], steps: int) -> Array:
@@ -36,8 +44,8 @@ def bytes_in_use(uses: Mapping[Key, Array], steps: int) -> Array:
     return total
 
 
-def pack(uses: Mapping[Key, Array], alignment: int) -> tuple[dict[Key, int], int]:
-    """Each buffer's offset, and the size of all: the best of a few greedy attempts."""
+def pack(uses: Mapping[Key, Array], alignment: int, enough: int) -> tuple[dict[Key, int], int]:
+    """Each buffer's offset, and the size of all. The search stops at a size that is small `enough`."""
     keys = [key for key, parts in uses.items() if len(parts)]
     parts = [uses[key] for key in keys]
     lives = [Lifetime(int(x[:, 1].max()), int(x[:, 2].min()), int(x[:, 3].max())) for x in parts]
@@ -45,13 +53,23 @@ def pack(uses: Mapping[Key, Array], alignment: int) -> tuple[dict[Key, int], int
         {rival: _barred_distances(parts[own], parts[rival]) for rival in rivals}
         for own, rivals in enumerate(alive_together(lives))
     ]
-    attempts = (
-        _place(
-            sorted(range(len(keys)), key=lambda i: order(lives[i])), lives, barred, alignment, low
-        )
-        for order, low in product(_ORDERS, (True, False))
-    )
-    offsets, size = min(attempts, key=lambda attempt: attempt[1])
+
+    def attempt(order: list[int], prefers_low: bool) -> _Packing:
+        return _Packing(*_place(order, lives, barred, alignment, prefers_low), order, prefers_low)
+
+    orders = [sorted(range(len(keys)), key=lambda i: rank(lives[i])) for rank in _ORDERS]
+    best = min(starmap(attempt, product(orders, (True, False))), key=lambda packing: packing.size)
+    # The same model must always give the same arena, so these draws are always the same.
+    rng = np.random.default_rng(0)
+    for _ in range(_MOST_PLACEMENTS // len(keys) if keys else 0):
+        if best.size <= enough:
+            break
+        order = best.order.copy()
+        moved = order.pop(rng.integers(len(order)))
+        order.insert(rng.integers(len(keys)), moved)
+        other = attempt(order, best.prefers_low != (rng.random() < 0.2))
+        best = other if other.size <= best.size else best
+    offsets, size = best[:2]
     return dict.fromkeys(uses, 0) | {keys[i]: offset for i, offset in offsets.items()}, size
 
 

@@ -21,16 +21,18 @@ from nnkiln.targets.native.processors import Processor
 _MOST_LINKS = 24
 # After so many rows of its result, every window of a chain has been full.
 _SAMPLED_ROWS = 3
+_NEAR = 1.1
 _COST_OF_A_TURN = 100  # as bytes that are copied
 
 
 class _Span(NamedTuple):
-    """The links from `start` up to `end`, which stream if that has a cost."""
+    """The links from `start` up to `end`, as a chain or as one whole layer."""
 
     start: int
     end: int
     peak: int
     cost: int = 0
+    streams: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,17 +42,27 @@ class Cutting:
 
 
 def cuttings(fused: Graph, cpu: Processor) -> Iterator[Cutting]:
-    """From the fastest, which has no chain, to the smallest. Each is smaller than the last."""
+    """From the fastest, which has no chain, to the smallest.
+
+    Last comes one that is about as small with the longest chains, whose size is most overestimated:
+    the windows at the two ends of a chain are not in use together.
+    """
     search = _Search(fused, cpu)
     whole = [search.whole(position) for position in range(len(search.links))]
-    best: Sequence[_Span] | None = whole
+
+    def cutting(spans: Sequence[_Span]) -> Cutting:
+        nodes = tuple(node for span in spans for node in search.nodes(span))
+        return Cutting(replace(fused, nodes=nodes), max(span.peak for span in spans))
+
     peak = max((span.peak for span in whole), default=0)
     yield Cutting(fused, peak)
     spans = sorted((*whole, *search.chains(peak)))
     while best := _cheapest([span for span in spans if span.peak < peak], len(whole)):
         peak = max(span.peak for span in best)
-        nodes = (node for span in best for node in search.nodes(span))
-        yield Cutting(replace(fused, nodes=tuple(nodes)), peak)
+        yield cutting(best)
+    near = [span._replace(cost=1) for span in spans if span.peak <= peak * _NEAR]
+    if (longest := _cheapest(near, len(whole))) and len(longest) < len(whole):
+        yield cutting(longest)
 
 
 def _cheapest(spans: Sequence[_Span], end: int) -> list[_Span] | None:
@@ -130,7 +142,7 @@ class _Search:
 
     def nodes(self, span: _Span) -> Sequence[Node]:
         links = self.links[span.start : span.end]
-        if not span.cost:
+        if not span.streams:
             return links[0].nodes
         stages = tuple(stage for link in links for stage in link.stages)
         entering, leaving = (
@@ -156,7 +168,7 @@ class _Search:
             * (windows[stage.result].shape[ROWS] if stage.result in windows else 1)
             for stage in chain.stages
         )
-        return _Span(start, end, peak, cost), held
+        return _Span(start, end, peak, cost, streams=True), held
 
     def _nodes_of(self, start: int, end: int) -> Iterator[Node]:
         return (node for link in self.links[start:end] for node in link.nodes)

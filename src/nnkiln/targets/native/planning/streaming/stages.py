@@ -102,14 +102,14 @@ def _have_rows_apart(nodes: Iterable[Node]) -> bool:
 
 
 def _stages(node: Node, cpu: Processor) -> tuple[Stage, ...]:
-    if node.op == "concat" and node.attrs["axis"] != ROWS:
-        return _joining(node)
+    if node.op in ("concat", "pad"):
+        return _widening(node)
     if node.op != "composite":
         return ()
     body = node.attrs["body"]
     anchor = anchor_of(body)
     if anchor and anchor.op == "reduce_sum" and anchor.attrs["axis"] == ROWS:
-        return _summing(node, dict(zip(body.inputs, node.inputs, strict=True)))
+        return _summing(node, dict(zip(body.inputs, node.inputs, strict=True)), across=False)
     if not _is_image(node.output) or not _have_rows_apart(body.nodes):
         return ()
     if anchor is None or OPS[anchor.op].kind is Kind.REDUCTION:
@@ -130,11 +130,21 @@ def _window(image: Value, anchor: Node, cpu: Processor) -> Tap:
     return Tap(image, -top, stride, height, demand(cpu, anchor))
 
 
-def _joining(node: Node) -> tuple[Stage, ...]:
-    if not _is_image(node.output) or not _have_rows_apart([node]):
+def _widening(node: Node) -> tuple[Stage, ...]:
+    """Joining or padding that adds columns or channels, but no rows."""
+    parts = node.inputs[: 1 if node.op == "pad" else None]
+    constants = node.inputs[len(parts) :]
+    if not (
+        _is_image(node.output)
+        and all(
+            x.data is None and x.shape[:2] == node.output.shape[:2] and _is_image(x) for x in parts
+        )
+        and all(x.data is not None for x in constants)
+    ):
         return ()
-    b, taps = Builder(node.origin), tuple(map(Tap, node.inputs))
-    row = b.op(node.op, *(b.input(tap.image.dtype, tap.shape) for tap in taps), **node.attrs)
+    b, taps = Builder(node.origin), tuple(map(Tap, parts))
+    rows = [b.input(tap.image.dtype, tap.shape) for tap in taps]
+    row = b.op(node.op, *rows, *constants, **node.attrs)
     return (Stage(b.graph(row), taps, (), node.output),)
 
 
@@ -150,7 +160,7 @@ def _row_by_row(node: Node, window: Tap | None) -> Stage:
     current = {p: b.input(p.dtype, tap.shape) for p, tap in taps.items()}
     current |= {p: b.input(p.dtype, p.shape) for p in fixed}
     for each in body.nodes:
-        if each is anchor:
+        if anchor and each is anchor:
             unpadded = {**each.attrs, "pad": (0, 0, 0, 0)}
             current[each.output] = b.op(each.op, *under_window, *each.inputs[1:], **unpadded)
         else:
@@ -165,13 +175,14 @@ def _sum_of_pixels(reshape: Node, node: Node) -> tuple[Stage, ...]:
     if not (anchor and anchor.op == "reduce_sum" and _is_image(image) and len(node.inputs) == 1):
         return ()
     _, height, width, channels = image.shape
-    if reshape.output.shape != (1, 1, height * width, channels) or anchor.attrs["axis"] != 2:
+    axis = anchor.attrs["axis"]
+    if axis not in (1, 2) or reshape.output.shape != (*[1] * axis, height * width, channels):
         return ()
-    return _summing(node, {node.attrs["body"].inputs[0]: image})
+    return _summing(node, {node.attrs["body"].inputs[0]: image}, across=True)
 
 
-def _summing(node: Node, images: dict[Value, Value]) -> tuple[Stage, ...]:
-    """One stage adds each row to the sum of those above it. Another finishes the last sum."""
+def _summing(node: Node, images: dict[Value, Value], across: bool) -> tuple[Stage, ...]:
+    """One stage adds each row, or the sum `across` it, to those above. Another finishes the sum."""
     body = node.attrs["body"]
     anchor = anchor_of(body)
     assert anchor
@@ -186,16 +197,16 @@ def _summing(node: Node, images: dict[Value, Value]) -> tuple[Stage, ...]:
         and all(x.data is not None or x in made for each in after for x in each.inputs)
     ):
         return ()
-    height = next(iter(images.values())).shape[ROWS]
-    sums = Value(TensorType(anchor.output.dtype, resized(anchor.output.shape, ROWS, height)))
+    _, height, width, channels = next(iter(images.values())).shape
+    sums = Value(TensorType(anchor.output.dtype, (1, height, 1 if across else width, channels)))
     above = Tap(sums, first=-1, demand=Demand(None, Border((1, 0, 0, 0))))
 
     b = Builder(node.origin)
     current = {p: b.input(p.dtype, Tap(x).shape) for p, x in images.items()}
     _replay(b, before, current)
     row = current[anchor.inputs[0]]
-    if anchor.attrs["axis"] != ROWS:
-        row = b.op(anchor.op, row, **anchor.attrs)
+    if across:
+        row = b.op(anchor.op, row, axis=2)
     adding = _as_one_kernel(b.graph(b.op("add", row, b.input(sums.dtype, above.shape))), node)
 
     b = Builder(node.origin)

@@ -106,6 +106,7 @@ class _Recorder:
             view = view.narrowed(2, spare, tap.shape[2])
         else:
             view = self._whole[tap.image]
+            view = view.broadcast((1, *view.shape)[-4:])  # an average may have lost an axis
         return replace(view, shape=resized(view.shape, ROWS, tap.height))
 
     def _do(
