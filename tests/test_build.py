@@ -10,7 +10,7 @@ from nnkiln.samples import seeded_inputs
 from nnkiln.targets.native.devices import DEVICES
 from support.host_programs import linked, run_in_turn
 from support.onnx_text import parsed
-from support.outside import shared, tool
+from support.outside import tool
 from support.tflite_models import Operator, Tensor, const, model, one_operator
 
 EMITS = ("object", "c")
@@ -247,11 +247,17 @@ def test_budgets_are_met_to_the_byte_or_missed_with_the_cause(tmp_path):
 
 
 def test_more_ram_is_used_only_as_far_as_it_is_given(tmp_path):
-    path = shared("models/mlperf_kws_int8.tflite")
-    least, roomy = (nnkiln.build(path, tmp_path, cpu="cortex-m4", ram=ram) for ram in (None, "1M"))
+    x, pooled, y = (Tensor("int8", (1, size, size, 8), 0.1) for size in (24, 22, 20))
+    window = {"padding": "VALID", "stride_w": 1, "stride_h": 1}
+    window |= {"filter_width": 3, "filter_height": 3}
+    pairs = ((x, pooled), (pooled, y))
+    source = model([Operator("MAX_POOL_2D", [a], [b], "Pool2D", window) for a, b in pairs])
+    least, roomy = (
+        nnkiln.build(source, tmp_path, cpu="cortex-m4", ram=ram) for ram in (None, "1M")
+    )
     assert least.arena_bytes < roomy.arena_bytes
     budget = roomy.arena_bytes + roomy.stack_bytes - 1
-    report = nnkiln.build(path, tmp_path, cpu="cortex-m4", ram=budget)
+    report = nnkiln.build(source, tmp_path, cpu="cortex-m4", ram=budget)
     assert least.arena_bytes <= report.arena_bytes <= budget - report.stack_bytes
 
 

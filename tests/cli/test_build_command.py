@@ -1,6 +1,7 @@
 from pathlib import Path
 
 from nnkiln.demo import MODEL
+from support.onnx_text import parsed
 
 
 def test_the_report_has_the_same_figures_as_text_and_as_json(cli):
@@ -29,8 +30,17 @@ def test_every_blocker_is_listed_at_once(cli, echo_model):
     assert "Second" in message
 
 
-def test_a_miss_writes_nothing(cli):
-    message = cli("build", MODEL, "--emit", "c", "--ram", "16", "--flash", "1K").refusal()
+def test_floats_in_software_get_a_note_where_an_fpu_could_help(cli):
+    model = parsed("g (float[3] x) => (float[3] y) { y = Mul(x, x) }")
+    Path("m.onnx").write_bytes(model.SerializeToString())
+    assert "--float-abi hard" in cli("build", "m.onnx", "--cpu", "cortex-m4").err
+    assert not cli("build", "m.onnx", "--cpu", "cortex-m4", "--float-abi", "hard").err
+    assert not cli("build", "m.onnx", "--cpu", "cortex-m0plus").err
+
+
+def test_a_miss_writes_nothing(cli, echo_model):
+    path = echo_model(("x", "float32", (30,)))
+    message = cli("build", path, "--cpu", "rv32imc", "--ram", "16", "--flash", "2").refusal()
     assert "RAM is" in message
     assert "flash is" in message
-    assert not list(Path().iterdir())
+    assert list(Path().iterdir()) == [Path(path.name)]

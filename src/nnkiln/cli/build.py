@@ -11,7 +11,7 @@ from nnkiln.building.report import layers_text
 from nnkiln.cli import options
 from nnkiln.cli.terminal import note, print_json, say
 from nnkiln.inputs import TensorInfo
-from nnkiln.targets.native.firmware.cores import CHOICES
+from nnkiln.targets.native.firmware.cores import CHOICES, may_have_fpu
 
 EXAMPLE = "nnkiln build keywords.tflite --cpu cortex-m4 --name kws --ram 16K -o generated"
 
@@ -74,6 +74,9 @@ def execute(args: argparse.Namespace) -> int:
     )
     if args.cpu and not report.cpu:
         note(f"the C file is the same for every processor, {args.cpu} included")
+    multiplies_in_software = not args.float_abi and "__aeabi_fmul" in report.helpers
+    if multiplies_in_software and report.cpu and may_have_fpu(report.cpu):
+        note("floats are computed in software; if the chip has an FPU, add --float-abi hard")
     if args.json:
         print_json(_as_json(report))
     else:

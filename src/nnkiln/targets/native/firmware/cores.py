@@ -47,6 +47,10 @@ def core_named(name: object, float_abi: object = None) -> tuple[Processor, str]:
     return cpu, abi
 
 
+def may_have_fpu(name: str) -> bool:
+    return "hard" in _FLOAT_ABIS.get(name, ("hard",))
+
+
 def _cortex_m(cpu: Processor, abi: str) -> Processor:
     """Doubles stay in software, since many of these FPUs have single precision only."""
     machine = cpu.machine

@@ -62,9 +62,9 @@ def stack_bytes(
         if name in helpers:
             return architecture.helper_bytes
         body = bodies[name]
-        # A branch is the only instruction whose last operand is a bare symbol.
-        targets = set(re.findall(r"^\t\w[\w.]*\t(?:\w+, )*(\w+)(?:@PLT)?$", body, re.M))
-        callees = [callee for callee in targets if callee in bodies or callee in helpers]
+        # Position-independent code calls its own global functions by a local alias.
+        words = set(re.findall(r"(?:\.L)?(\w+)", body)) - {name}
+        callees = [word for word in words if word in bodies or word in helpers]
         return architecture.frame(body) + max(map(depth, callees), default=0)
 
     return max(map(depth, entries)) + architecture.red_zone
