@@ -102,3 +102,17 @@ def test_a_budget_gets_the_plan_that_streams_least():
     for limit in range(least, most, (most - least) // 3):
         assert least <= device_image(graph, M4, limit).arena_bytes <= limit
         check(graph, arrays, M4, limit)
+
+
+def test_each_variable_is_replaced_as_soon_as_it_can_be():
+    b, size = Builder(), 500
+    y = b.input(FLOAT32, (1,))
+    for name in "abcd":
+        old = b.op("variable", constant(np.arange(size), FLOAT32), name=name)
+        new = b.op("concat", b.op("slice", old, start=(1,), size=(size - 1,)), y, axis=0)
+        b.results("assign", new, name=name)
+        y = b.op("reduce_max", new, axis=0)
+    graph = b.graph(y)
+    image = device_image(graph, M4, 0)
+    assert image.arena_bytes < 5 * size * FLOAT32.itemsize + 64
+    assert run_here(image, M4, graph, [np.float32([600])]) == [600]

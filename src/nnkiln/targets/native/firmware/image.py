@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from nnkiln.targets.native.driver import Driver, Offsets
 from nnkiln.targets.native.firmware.lifetimes import timeline
 from nnkiln.targets.native.firmware.packing import bytes_in_use, pack
 from nnkiln.targets.native.forms import flushing_mode, fused_form, legal_form
-from nnkiln.targets.native.linking import ENTRY, pack_weights
-from nnkiln.targets.native.planning import Action, first_values, interface_of, plan_actions
+from nnkiln.targets.native.linking import ENTRY, in_order, pack_weights
+from nnkiln.targets.native.planning import Action, Call, first_values, interface_of, plan_actions
 from nnkiln.targets.native.planning.streaming.cuts import cuttings
 from nnkiln.targets.native.processors import Processor
-from nnkiln.targets.native.views import Space, View
+from nnkiln.targets.native.views import Buffer, Space, View
 
 # Only a plan that is written out has an exact size, so those near the goal are all tried.
 _MOST_OVERESTIMATE = 1.15
@@ -97,12 +97,34 @@ def _chosen_plan(fused: Graph, cpu: Processor, most_bytes: int | None) -> _Plan:
     return min(plans, key=lambda plan: plan.arena_bytes)
 
 
+def _assigning_early(actions: Sequence[Action], variables: Collection[Buffer]) -> list[Action]:
+    """A new value replaces the old as soon as it can, so that not all state is held twice.
+
+    It waits for every call that may fail, as a failed run must leave the variables alone.
+    """
+    ordered: list[tuple[int, int, Action]] = []
+    last_named: dict[Buffer, int] = {}
+    last_fallible = -1
+    for position, action in enumerate(actions):
+        parts = list(in_order([action]))
+        named = {buffer for _, buffers in parts for buffer in buffers}
+        if any(isinstance(part, Call) and part.failures for part, _ in parts):
+            last_fallible = position
+        after = position
+        if isinstance(action, Call) and action.node is None and not named.isdisjoint(variables):
+            after = max(last_fallible, *(last_named.get(buffer, -1) for buffer in named))
+        ordered.append((after, position, action))
+        last_named |= dict.fromkeys(named, after)
+    return [action for *_, action in sorted(ordered, key=lambda entry: entry[:2])]
+
+
 def _plan(fused: Graph, cpu: Processor) -> _Plan:
     interface = interface_of(fused, Space.ARENA)
-    actions = plan_actions(fused, cpu, interface=interface)
     buffers = [view.buffer for view in interface]
     inputs, outputs = len(fused.inputs), len(fused.outputs)
-    times = timeline(actions, [*buffers[:inputs], *buffers[inputs + outputs :]], buffers[inputs:])
+    variables = buffers[inputs + outputs :]
+    actions = _assigning_early(plan_actions(fused, cpu, interface=interface), variables)
+    times = timeline(actions, [*buffers[:inputs], *variables], buffers[inputs:])
     in_use = bytes_in_use(times.uses, len(times.layers))
     enough = int(in_use.max() * _TOLERATED_GAPS) + 2 * cpu.alignment
     places, size = pack(times.uses, cpu.alignment, enough)

@@ -45,7 +45,7 @@ def bytes_in_use(uses: Mapping[Key, Array], steps: int) -> Array:
 
 
 def pack(uses: Mapping[Key, Array], alignment: int, enough: int) -> tuple[dict[Key, int], int]:
-    """Each buffer's offset, and the size of all. The search stops at a size that is small `enough`."""
+    """Each buffer's offset, and the size of all. The search stops when that is small `enough`."""
     keys = [key for key, parts in uses.items() if len(parts)]
     parts = [uses[key] for key in keys]
     lives = [Lifetime(int(x[:, 1].max()), int(x[:, 2].min()), int(x[:, 3].max())) for x in parts]
