@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnkiln.ir.types import INT16, INT32, Shape, limits
+from nnkiln.ir.types import INT16, INT32, DType, Shape, is_float, limits
 from nnkiln.targets.native.problems import Window
 from nnkiln.targets.native.processors import Dot, Processor
 
 _MOST_UNROLLED_TAPS = 9
+# On a Cortex-M4, 5x5 then takes 1.4 instructions for a product and not 2.3, in 500 more bytes.
+_MOST_PAIRED_TAPS = 25
 # Pointers, a counter, and the weights and the input of one row of taps.
 _REGISTERS_BESIDE_SUMS = 8
 # On a Cortex-M0+, three results with their spills still take an eighth less than one alone.
@@ -32,10 +34,11 @@ class ScalarWindowSchedule:
 
 def schedule_scalar_window(cpu: Processor, problem: Window, shape: Shape) -> ScalarWindowSchedule:
     _, height, width, _ = shape
-    block, uniform = _block(problem.kernel), uniform_weight(problem)
+    uniform = uniform_weight(problem)
+    halves = _halves(cpu, problem) if uniform is None and not cpu.short_code else None
+    block = _block(problem.kernel, _MOST_PAIRED_TAPS if halves else _MOST_UNROLLED_TAPS)
     taps = math.prod(block)
-    spare = min(max(cpu.registers - _REGISTERS_BESIDE_SUMS, _FEWEST_RESULTS), _MOST_RESULTS)
-    most = 1 if cpu.short_code else spare
+    most = _most_results(cpu, problem.dot.sums)
 
     def cost(tile: tuple[int, int]) -> int:
         rows, columns = tile
@@ -49,9 +52,17 @@ def schedule_scalar_window(cpu: Processor, problem: Window, shape: Shape) -> Sca
     tiles = [(1, columns) for columns in range(1, min(most, width) + 1)]
     if block[1] == 1:
         tiles += [(rows, 1) for rows in range(2, min(most, height) + 1)]
-    halves = _halves(cpu, problem) if uniform is None and not cpu.short_code else None
     channels = _channels_at_once(cpu, problem)
     return ScalarWindowSchedule(*min(tiles, key=cost), block, halves, uniform, channels)
+
+
+def _most_results(cpu: Processor, sums: DType) -> int:
+    """Arithmetic that takes calls or pairs of registers gains nothing from a tile."""
+    has_unit = sums in cpu.square_roots  # which come with every floating-point unit
+    is_direct = has_unit if is_float(sums) else sums.itemsize <= cpu.index.itemsize
+    if cpu.short_code or not is_direct:
+        return 1
+    return min(max(cpu.registers - _REGISTERS_BESIDE_SUMS, _FEWEST_RESULTS), _MOST_RESULTS)
 
 
 def _channels_at_once(cpu: Processor, problem: Window) -> int:
@@ -61,12 +72,12 @@ def _channels_at_once(cpu: Processor, problem: Window) -> int:
     return INT32.itemsize if takes_bytes and is_pool_of_bytes and fills_words else 1
 
 
-def _block(kernel: Shape) -> Shape:
+def _block(kernel: Shape, most_taps: int) -> Shape:
     def unrolled(size: int, most: int) -> int:
         return max(n for n in range(1, most + 1) if size % n == 0)
 
     columns = unrolled(kernel[1], _MOST_UNROLLED_TAPS)
-    return unrolled(kernel[0], _MOST_UNROLLED_TAPS // columns), columns
+    return unrolled(kernel[0], most_taps // columns), columns
 
 
 def _distinct(results: int, taps: int, stride: int, dilation: int) -> int:
@@ -84,8 +95,8 @@ def uniform_weight(problem: Window) -> float | None:
 
 def _halves(cpu: Processor, problem: Window) -> Dot | None:
     """Only if taps can be paired: other weights stay as small as they are."""
-    kind = problem.dot
-    if kind.sums != INT32 or problem.weights is None or _block(problem.kernel)[0] == 1:
+    kind, (rows, _) = problem.dot, _block(problem.kernel, _MOST_PAIRED_TAPS)
+    if kind.sums != INT32 or problem.weights is None or rows == 1:
         return None
     if any(limits(dtype)[1] > limits(INT16)[1] for dtype in (kind.data, kind.weights)):
         return None
