@@ -32,6 +32,7 @@ from nnkiln.targets.native.schedules.nest import (
     NestSchedule,
     schedule_nest,
     with_short_loop_in_lanes,
+    without_overlap,
 )
 from nnkiln.targets.native.views import Buffer, Encoding, Space, View, at_rank, dense_strides
 
@@ -279,6 +280,8 @@ def nest_schedule(cpu: Processor, group: Group, reduction: Node | None) -> NestS
     if cpu.is_scalar:
         return schedule_nest(shape, strides, 1, axis)
     schedule = schedule_nest(shape, strides, lanes, axis)
+    if cpu.is_microcontroller and not reduction:
+        return without_overlap(schedule)
     is_narrow = not by_lane and all(is_integer(dtype) and dtype.itemsize <= 2 for dtype in stored)
     if reduction or not (is_narrow or all(dtype == FLOAT32 for dtype in stored)):
         return schedule
