@@ -114,5 +114,6 @@ def test_each_variable_is_replaced_as_soon_as_it_can_be():
         y = b.op("reduce_max", new, axis=0)
     graph = b.graph(y)
     image = device_image(graph, M4, 0)
-    assert image.arena_bytes < 5 * size * FLOAT32.itemsize + 64
+    # Each maximum is written into the next new value, so two of those exist at a time.
+    assert image.arena_bytes < (4 + 2) * size * FLOAT32.itemsize + 64
     assert run_here(image, M4, graph, [np.float32([600])]) == [600]
