@@ -11,6 +11,7 @@ from nnkiln.ir.graph import constant
 from nnkiln.ir.types import FLOAT32, INT8, INT32, is_float
 from nnkiln.targets.native import build_image
 from nnkiln.targets.native.code.machine import assembly, host_features
+from nnkiln.targets.native.devices import DEVICES
 from nnkiln.targets.native.processors import PROCESSORS, runnable
 from support.random_layers import RandomLayers
 
@@ -24,6 +25,7 @@ PRODUCTS = {
     "armv8-a+dotprod": (r"fmla\s+v\d+\.4s", r"sdot\s+v\d+\.4s"),
     "armv8-a": (r"fmla\s+v\d+\.4s", r"smlal2?\s+v\d+\.4s"),
 }
+PRODUCTS |= {"cortex-a53": PRODUCTS["armv8-a"], "cortex-a76": PRODUCTS["armv8-a+dotprod"]}
 
 
 def layer(op, dtype, weights_shape):
@@ -35,7 +37,7 @@ def layer(op, dtype, weights_shape):
 
 
 def compiled(graph, name):
-    return assembly(build_image(graph, PROCESSORS[name]).text, PROCESSORS[name].machine)
+    return assembly(build_image(graph, DEVICES[name]).text, DEVICES[name].machine)
 
 
 def innermost_loops(text):
@@ -46,7 +48,7 @@ def innermost_loops(text):
 
 
 @pytest.mark.parametrize("dtype", [FLOAT32, INT8], ids=str)
-@pytest.mark.parametrize("name", PROCESSORS)
+@pytest.mark.parametrize("name", [*PROCESSORS, "cortex-a53", "cortex-a76"])
 def test_products_use_the_intended_instruction_and_do_not_spill(name, dtype):
     product = PRODUCTS[name][dtype == INT8]
     assert re.search(product, compiled(layer("depthwise_conv2d", dtype, (3, 3, 128, 1)), name))
