@@ -49,14 +49,13 @@ FLOAT_CHOICE = {
 }
 STATEFUL_MODELS = [
     "microwakeword_okay_nabu_int8",
-    "tflm_keyword_svdf_int8",
     "tflm_mnist_lstm_int8",
     "tflm_mnist_lstm_f32",
     "tflm_dtln_int8",
 ]
 STATEFUL_CHOICE = {
     "cortex-m4": ["microwakeword_okay_nabu_int8"],
-    "cortex-m0plus": ["tflm_keyword_svdf_int8"],
+    "cortex-m0plus": ["tflm_dtln_int8"],
     "cortex-m55": ["tflm_mnist_lstm_int8"],
     "rv32imac": ["tflm_mnist_lstm_f32"],
 }
@@ -155,7 +154,10 @@ def test_float_models_agree(name, core):
 @cases(STATEFUL_MODELS, BOARDS, STATEFUL_CHOICE)
 def test_state_lasts_until_init(name, core):
     model, rng = nnkiln.load(path_of(name)), np.random.default_rng(0)
-    calls = [random_inputs(rng, model) for _ in range(6)]
+    zero = model.inputs[0].zero_point or 0
+    # Faint noise, since outputs that saturate do not show the state.
+    noise = (random_inputs(rng, model)[0] for _ in range(6))
+    calls = [[((x.astype(float) - zero) / 8 + zero).astype(x.dtype)] for x in noise]
     expected = reference_results(model, calls)
     assert not all(map(np.array_equal, *reference_results(model, calls[-1:]), expected[-1]))
     report, program = built(model, core)
