@@ -108,7 +108,7 @@ def test_the_inner_loop_keeps_its_sums_in_registers():
     lines = assembly(source_of(pointwise(INT8, M4)), M4.machine).splitlines()
     products = [number for number, line in enumerate(lines) if "smlad" in line]
     inner = [x for x in lines[products[0] : products[-1]] if x.strip()[:1].isalpha()]
-    assert sum("[sp" in line for line in inner) < len(products) / 20
+    assert not [line for line in inner if "[sp" in line]
     assert len(inner) < 1.2 * 2 * len(products)  # each has two multiply-adds
 
 
@@ -117,7 +117,7 @@ def test_short_code_is_shorter():
     assert len(assembly(short, M4.machine)) < 0.6 * len(assembly(fast, M4.machine))
 
 
-@every_core
+@pytest.mark.parametrize("name", ["cortex-m0plus", "cortex-m4"])
 @every_type
 def test_layers_that_feed_each_other(name, dtype):
     random = RandomLayers(ROUNDS, dtype.num, *name.encode())

@@ -63,6 +63,7 @@ _DSP = replace(
     machine=Machine("thumbv7em-unknown-none-eabi", "cortex-m4"),
     registers=14,
     dots=_DSP_DOTS,
+    sum_registers=("r8", "r9", "r10", "r11", "r12", "lr", "r5", "r4"),
     has_unaligned_words=True,
     byte_differences={4: "arm.uqsub8"},
 )
@@ -81,8 +82,9 @@ _RISC_V = replace(
     machine=Machine("riscv32-unknown-none-elf", "generic-rv32", "+m,+a,+c"),
     registers=27,
 )
-# For any compiler and processor.
-PORTABLE_C = replace(_SCALAR, name="c99", registers=14, alignment=8, language="c")
+# For any compiler and processor. Short code has half the lines to review, and GCC 12 compiles it
+# sooner; on Cortex-M4 it runs a fifth more instructions in convolutions, and fewer in dense layers.
+PORTABLE_C = replace(_SCALAR, name="c99", registers=14, alignment=8, short_code=True, language="c")
 
 
 def _core(base: Processor, triple: str, name: str) -> Processor:

@@ -269,12 +269,13 @@ class Function:
     def store(self, base: Reg, offset: Index | int, value: Reg, align: int = 0) -> None:
         self.append("store", (self.address(base, offset), value), align)
 
-    def pin(self, value: Reg) -> Reg:
+    def pin(self, value: Reg, register: str = "") -> Reg:
         """The same integer or pointer, which the compiler must have in a register at this point.
 
         Pins, loads and stores stay in order, and the compiler knows nothing of the result.
+        Any register will do, unless one is named.
         """
-        return self.effect("pin", (value,), value.dtype, 1)
+        return self.effect("pin", (value,), value.dtype, 1, register)
 
     def load_shared(self, address: Reg, dtype: DType) -> Reg:
         """All that another thread did before it stored this word is visible afterwards."""

@@ -347,7 +347,8 @@ class _Printer:
     def pin(self, result: Reg, instruction: Instruction) -> str:
         """Assembly that is empty needs no assembler."""
         (value,) = instruction.operands
-        return f'call {_type_of(result)} asm sideeffect "", "=r,0"({_typed(value)})'
+        register = f"{{{instruction.detail}}}" if instruction.detail else "r"
+        return f'call {_type_of(result)} asm sideeffect "", "={register},0"({_typed(value)})'
 
     def prefetch(self, instruction: Instruction) -> None:
         read_data_into_l2 = [("i32", "0"), ("i32", "2"), ("i32", "1")]

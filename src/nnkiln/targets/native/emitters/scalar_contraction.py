@@ -16,7 +16,7 @@ import numpy as np
 
 from nnkiln.ir.graph import Node
 from nnkiln.ir.types import INT8, INT16, INT32, Array, DType, is_integer
-from nnkiln.targets.native.code.builder import POINTER, ZERO, Index, Reg, Variable
+from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable
 from nnkiln.targets.native.code.index import weighted_sum
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.emitters.elementwise import finish
@@ -187,10 +187,12 @@ class _Tile:
         self.kernel, self.problem, self.schedule = kernel, problem, schedule
         self.data = _data(kernel, problem, place)
         self.weights, self.weight_step = _weights(kernel, problem, schedule, place)
-        origin = (place.weight_set, place.channel)
-        sites = (Site.along(origin, 1, [channel]) for channel in range(place.panels.size))
-        biases = [kernel.constant(problem.bias, site) for site in sites]
-        self.sums = [[kernel.f.variable(bias) for bias in biases] for _ in place.pixels]
+        f, dtype = kernel.f, problem.bias.dtype
+        first = (place.weight_set * problem.channels + place.channel) * dtype.itemsize
+        start = f.pin(f.address(kernel.constants, first + kernel.pack_once(problem.bias)))
+        biases = [f.load(start, n * dtype.itemsize, dtype) for n in range(place.panels.size)]
+        self.sums = [[f.variable(bias) for bias in biases] for _ in place.pixels]
+        self.registers = dict(zip(chain(*self.sums), kernel.cpu.sum_registers, strict=False))
 
     def reduce(self) -> list[list[Variable]]:
         (rows, down), (columns, across) = self.problem.runs
@@ -271,18 +273,15 @@ class _Tile:
         for member, row in enumerate(sums):
             for part, operand in enumerate(passing(member)):
                 for total, column in zip(row, columns, strict=True):
-                    total.set(self._pinned(add_product(total.get(), operand, column[part])))
-            self._keep_registers()
+                    product = add_product(total.get(), operand, column[part])
+                    total.set(self._pinned(product, self.registers.get(total, "")))
+            if self.schedule.is_tight:  # LLVM spills what is used least
+                for pointer in (self.data.pointer, self.weights.pointer):
+                    pointer.set(self.kernel.f.pin(pointer.get()))
 
-    def _keep_registers(self) -> None:
-        """LLVM spills what is used least, which must be what the outer loops need."""
-        if self.schedule.is_tight:
-            for variable in (self.data.pointer, self.weights.pointer, *chain(*self.sums)):
-                variable.set(self._pinned(variable.get()))
-
-    def _pinned(self, x: Reg) -> Reg:
+    def _pinned(self, x: Reg, register: str = "") -> Reg:
         is_word = is_integer(x.dtype) and x.dtype.itemsize <= self.kernel.cpu.index.itemsize
-        return self.kernel.f.pin(x) if is_word or x.dtype == POINTER else x
+        return self.kernel.f.pin(x, register) if is_word else x
 
 
 def _finish(
