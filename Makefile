@@ -73,7 +73,8 @@ conformance-graphs: $(VENV)/has-test
 	$(BIN)/python conformance/random_graphs.py
 
 conformance-devices: $(VENV)/has-test
-	NNKILN_TEST_ROUNDS=10 $(BIN)/python -m pytest -q -n auto tests/targets/native/emulated
+	NNKILN_TEST_ROUNDS=10 $(BIN)/python -m pytest -q -n auto tests/targets/native/emulated \
+		tests/targets/native/firmware
 
 conformance-builds: $(VENV)/has-nnkiln
 	$(BIN)/python conformance/builds_on_host.py

@@ -53,15 +53,18 @@ class Trial:
         optimized = optimize(self.graph)
         verify(optimized)
         results = self._compiled(optimized, 1)()
+        self.assert_right(results)
+        if self.threads > 1:
+            call, alone = self._compiled(optimized, self.threads), [y.tobytes() for y in results]
+            for _ in range(CALLS_WITH_THREADS):
+                assert [y.tobytes() for y in call()] == alone, "threads change the results"
+
+    def assert_right(self, results):
         for got, (expected, error) in zip(results, self._expectations(), strict=True):
             if error:
                 np.testing.assert_allclose(got, expected, rtol=0, atol=error, equal_nan=False)
             else:
                 np.testing.assert_array_equal(got, expected, strict=True)
-        if self.threads > 1:
-            call, alone = self._compiled(optimized, self.threads), [y.tobytes() for y in results]
-            for _ in range(CALLS_WITH_THREADS):
-                assert [y.tobytes() for y in call()] == alone, "threads change the results"
 
     def _compiled(self, graph, threads):
         cpu = replace(here(PROCESSORS[self.processor]), strict=self.strict, threads=threads)
