@@ -63,7 +63,8 @@ _DSP = replace(
     machine=Machine("thumbv7em-unknown-none-eabi", "cortex-m4"),
     registers=14,
     dots=_DSP_DOTS,
-    sum_registers=("r8", "r9", "r10", "r11", "r12", "lr", "r5", "r4"),
+    # Not r7, which may point to the frame.
+    tile_registers=("r8", "r9", "r10", "r11", "r12", "lr", "r5", "r4", "r6", "r3", "r2", "r1"),
     has_unaligned_words=True,
     byte_differences={4: "arm.uqsub8"},
 )

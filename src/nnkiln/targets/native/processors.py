@@ -105,8 +105,8 @@ class Processor:
     has_unaligned_words: bool = False  # whether a scalar core loads and stores them at any address
     # Otherwise a load that extends a sign, or reaches past 32 elements, takes a second register.
     has_load_offsets: bool = True
-    # For the sums of a tile. Where every register is needed, LLVM's own choice leads to spills.
-    sum_registers: tuple[str, ...] = ()
+    # In the order that a tile takes them. Where it needs nearly all, LLVM's own choice spills.
+    tile_registers: tuple[str, ...] = ()
     short_code: bool = False  # whether to give up speed for flash
     language: str = "llvm"  # that its kernels are printed in
 
@@ -133,7 +133,7 @@ class Processor:
             float_mode=actual.float_mode,
             flushing_feature="",
             index=actual.index,
-            sum_registers=(),
+            tile_registers=(),
             shuffles={
                 size: name for size, name in actual.shuffles.items() if size in self.shuffles
             },

@@ -192,7 +192,9 @@ class _Tile:
         start = f.pin(f.address(kernel.constants, first + kernel.pack_once(problem.bias)))
         biases = [f.load(start, n * dtype.itemsize, dtype) for n in range(place.panels.size)]
         self.sums = [[f.variable(bias) for bias in biases] for _ in place.pixels]
-        self.registers = dict(zip(chain(*self.sums), kernel.cpu.sum_registers, strict=False))
+        self.pointers = self.data.pointer, self.weights.pointer
+        lasting = (*chain(*self.sums), *self.pointers)
+        self.registers = dict(zip(lasting, kernel.cpu.tile_registers, strict=False))
 
     def reduce(self) -> list[list[Variable]]:
         (rows, down), (columns, across) = self.problem.runs
@@ -269,17 +271,18 @@ class _Tile:
             passing, held, sums = held, passing, list(zip(*sums, strict=True))
         # All are loaded before the first pin, so that one instruction can fetch two words.
         loaded = [list(held(member)) for member in range(len(sums[0]))]
-        columns = [list(map(self._pinned, column)) for column in loaded]
+        free = iter(self.kernel.cpu.tile_registers[len(self.registers) :])
+        columns = [[self._pinned(x, next(free, "")) for x in column] for column in loaded]
         for member, row in enumerate(sums):
             for part, operand in enumerate(passing(member)):
                 for total, column in zip(row, columns, strict=True):
                     product = add_product(total.get(), operand, column[part])
                     total.set(self._pinned(product, self.registers.get(total, "")))
             if self.schedule.is_tight:  # LLVM spills what is used least
-                for pointer in (self.data.pointer, self.weights.pointer):
-                    pointer.set(self.kernel.f.pin(pointer.get()))
+                for pointer in self.pointers:
+                    pointer.set(self.kernel.f.pin(pointer.get(), self.registers.get(pointer, "")))
 
-    def _pinned(self, x: Reg, register: str = "") -> Reg:
+    def _pinned(self, x: Reg, register: str) -> Reg:
         is_word = is_integer(x.dtype) and x.dtype.itemsize <= self.kernel.cpu.index.itemsize
         return self.kernel.f.pin(x, register) if is_word else x
 
