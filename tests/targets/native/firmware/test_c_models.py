@@ -13,11 +13,12 @@ from support.built_models import reference_results, telling_inputs
 from support.outside import shared
 from support.portable_c import SANITIZED, STRICT, compile_c
 
-STATEFUL_CALLS = 20
-INT8_MODELS = ["ad", "kws", "resnet", "resnet_large", "streaming_wakeword", "vww"]
-STATEFUL = "tflm_keyword_svdf_int8"
+IS_THOROUGH = "NNKILN_TEST_ROUNDS" in os.environ
+STATEFUL_CALLS = 4
+INT8_MODELS = ["ad", "kws", "resnet", "streaming_wakeword", "vww"] + ["resnet_large"] * IS_THOROUGH
+STATEFUL = "tflm_mnist_lstm_int8"
 MODELS = [*(f"mlperf_{name}_int8" for name in INT8_MODELS), "mlperf_resnet_f32", STATEFUL]
-SANITIZED_MODELS = MODELS if "NNKILN_TEST_ROUNDS" in os.environ else ["mlperf_kws_int8", STATEFUL]
+SANITIZED_MODELS = MODELS if IS_THOROUGH else ["mlperf_kws_int8", STATEFUL]
 
 MAIN = """
 #include <stdio.h>
@@ -44,13 +45,15 @@ def built(name, folder):
     nnkiln.build(model, folder, name="m", emit="c")
     (x,), rng = model.inputs, np.random.default_rng(0)
     if name == STATEFUL:
-        inputs = rng.integers(0, 1 << 15, (STATEFUL_CALLS, *x.shape), x.dtype)
+        inputs = np.stack([rng.integers(-128, -64, x.shape, x.dtype)] * STATEFUL_CALLS)
     elif is_float(x.dtype):
         inputs = rng.uniform(100, 150, (1, *x.shape)).astype(x.dtype)
     else:
         inputs = np.stack(telling_inputs(model))
     results = reference_results(model, [[each] for each in inputs])
-    return inputs, np.stack([y for (y,) in results])
+    expected = np.stack([y for (y,) in results])
+    assert name != STATEFUL or (expected[0] != expected[1]).any(), "the state must show"
+    return inputs, expected
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -157,7 +157,7 @@ class _Lowering:
         self._slots: dict[Reg, list[str]] = {}
         # A pointer may step past its array, which C forbids, so its variable holds a distance.
         self._roots: dict[Reg, Scalar] = {}
-        self._exits: list[_Statement | None] = []  # of each open `repeat`; None for a `loop`
+        self._open: list[str] = []  # the op of each loop around the present point
         self._count = 0
         for position, reg in enumerate(function.parameters):
             self._lanes[reg] = [self._named(f"p{position}", reg.dtype)]
@@ -300,30 +300,24 @@ class _Lowering:
         (count,) = self._of(instruction.operands[0])
         assert count.span
         if count.span[1] > 0:
-            name = f"i{len(self._exits)}"
+            name = f"i{len(self._open)}"
             counter = Scalar(count.dtype, name, span=(0, count.span[1] - 1))
             self._lanes[_result(instruction)] = [counter]
-            self._exits.append(None)
+            self._open.append("loop")
             template = f"for ({_declared(count.dtype, name)} = 0; {name} < {{}}; ++{name})"
             # Naming the count twice keeps it from being computed anew at each turn.
             self._nested(template, [count, count], instruction.detail)
-            self._exits.pop()
+            self._open.pop()
 
     def repeat(self, instruction: Instruction) -> None:
-        label = _Statement("")
-        self._exits.append(label)
+        self._open.append("repeat")
         self._nested("for (;;)", [], instruction.detail)
-        self._exits.pop()
-        self.steps += [label] * bool(label.template)
+        self._open.pop()
 
     def leave_if(self, instruction: Instruction) -> None:
-        jump = "break;"
-        if self._exits[-1] is None:
-            label = next(filter(None, reversed(self._exits)))
-            label.template = label.template or f"{self._fresh('done')}:;"
-            jump = f"goto {label.template.removesuffix(':;')};"
+        assert self._open[-1] == "repeat", "break would leave only the loop within"
         condition = tuple(self._of(instruction.operands[0]))
-        self.steps.append(_Statement("if ({})", condition, body=[_Statement(jump)]))
+        self.steps.append(_Statement("if ({})", condition, body=[_Statement("break;")]))
 
 
 def _result(instruction: Instruction) -> Reg:
