@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.types import is_float
 from nnkiln.targets.native.code.llvm_text import print_module
@@ -47,13 +46,10 @@ def elementwise_cases():
 
 @pytest.mark.parametrize(("name", "float_abi"), EVERY if IS_THOROUGH else USUAL)
 def test_elementwise_ops_call_only_the_compilers_helpers(name, float_abi):
-    (cpu, _), b = core_named(name, float_abi), Builder()
-    outputs = [
-        y
-        for case in elementwise_cases()
-        for y in b.inline(case.graph, [b.input(x.dtype, x.shape) for x in case.inputs])
-    ]
-    text = print_module(device_image(b.graph(*outputs), cpu).functions)
+    cpu, _ = core_named(name, float_abi)
+    images = (device_image(case.graph, cpu) for case in elementwise_cases())
+    kernels = {kernel.name: kernel for image in images for kernel in image.functions[:-1]}
+    text = print_module(kernels.values())
     symbols = undefined_symbols(object_code(text, cpu.machine))
     assert [symbol for symbol in symbols if not ALLOWED.fullmatch(symbol)] == []
     assert ("llvm.sqrt" in text) == bool(cpu.square_roots)
