@@ -1,0 +1,1 @@
+"""Where two models, or two ways to run one, differ."""
