@@ -22,7 +22,15 @@ _ORDERS: tuple[Callable[[Lifetime], int], ...] = (
     lambda x: -x.last,
     lambda x: -x.nbytes * (x.last - x.first + 1),
 )
+_FAR = 1 << 42
 _MOST_PLACEMENTS = 6000  # of a buffer, in the search for a better order
+
+
+class _Barred(NamedTuple):
+    """Open intervals of a buffer's offset less that of each of the `rivals`."""
+
+    rivals: Array
+    intervals: Array
 
 
 class _Packing(NamedTuple):
@@ -50,7 +58,7 @@ def pack(uses: Mapping[Key, Array], alignment: int, enough: int) -> tuple[dict[K
     parts = [uses[key] for key in keys]
     lives = [Lifetime(int(x[:, 1].max()), int(x[:, 2].min()), int(x[:, 3].max())) for x in parts]
     barred = [
-        {rival: _barred_distances(parts[own], parts[rival]) for rival in rivals}
+        _barred_distances(parts[own], rivals, [parts[rival] for rival in rivals])
         for own, rivals in enumerate(alive_together(lives))
     ]
 
@@ -73,11 +81,16 @@ def pack(uses: Mapping[Key, Array], alignment: int, enough: int) -> tuple[dict[K
     return dict.fromkeys(uses, 0) | {keys[i]: offset for i, offset in offsets.items()}, size
 
 
-def _barred_distances(own: Array, rival: Array) -> Array:
-    """Open intervals of one buffer's offset less its rival's."""
-    a, b = own.T[:, :, None], rival.T[:, None, :]
+def _barred_distances(own: Array, numbers: Sequence[int], rivals: Sequence[Array]) -> _Barred:
+    theirs = np.concatenate([np.empty((0, 4), INT64), *rivals])
+    a, b = own.T[:, :, None], theirs.T[:, None, :]
     together = (a[2] <= b[3]) & (b[2] <= a[3])
-    return _merged(np.stack([(b[0] - a[1])[together], (b[1] - a[0])[together]], axis=1))
+    # Each rival's intervals are moved far from the others', so that all can be merged at once.
+    far = np.repeat(np.array(numbers, INT64), list(map(len, rivals))) * _FAR
+    ends = [(far + b[0] - a[1])[together], (far + b[1] - a[0])[together]]
+    intervals = _merged(np.stack(ends, axis=1))
+    owners = (intervals[:, 0] + _FAR // 2) // _FAR
+    return _Barred(owners, intervals - owners[:, None] * _FAR)
 
 
 def _merged(intervals: Array) -> Array:
@@ -86,27 +99,28 @@ def _merged(intervals: Array) -> Array:
     starts, ends = intervals[np.argsort(intervals[:, 0])].T
     ends = np.maximum.accumulate(ends)
     gaps = starts[1:] >= ends[:-1]
-    return np.stack([starts[np.r_[True, gaps]], ends[np.r_[gaps, True]]], axis=1)
+    return np.stack([starts[np.append(True, gaps)], ends[np.append(gaps, True)]], axis=1)
 
 
 def _place(
     order: Sequence[int],
     lives: Sequence[Lifetime],
-    barred: Sequence[Mapping[int, Array]],
+    barred: Sequence[_Barred],
     alignment: int,
     prefers_low: bool,
 ) -> tuple[dict[int, int], int]:
     """Each buffer goes where the arena grows least, at either of its ends."""
-    offsets: dict[int, int] = {}
+    offsets, is_placed = np.zeros(len(lives), INT64), np.zeros(len(lives), bool)
     bottom = top = 0
     for own in order:
-        size = lives[own].nbytes
-        taken = [x + offsets[rival] for rival, x in barred[own].items() if rival in offsets]
-        starts, ends = _merged(np.concatenate([np.empty((0, 2), INT64), *taken])).T
-        places = np.r_[np.r_[starts, top - size] // alignment, -(-np.r_[ends, bottom] // alignment)]
-        places = np.sort(places * alignment)[:: 1 if prefers_low else -1]
-        places = places[~((starts < places[:, None]) & (places[:, None] < ends)).any(axis=1)]
+        size, (rivals, intervals) = lives[own].nbytes, barred[own]
+        starts, ends = _merged((intervals + offsets[rivals, None])[is_placed[rivals]]).T
+        below, above = np.append(starts, top - size), np.append(ends, bottom)
+        places = np.concatenate([below // alignment, -(-above // alignment)]) * alignment
+        places = np.sort(places)[:: 1 if prefers_low else -1]
+        places = places[np.searchsorted(starts, places) == np.searchsorted(ends, places, "right")]
         growth = np.maximum(places + size, top) - np.minimum(places, bottom)
-        offsets[own] = offset = int(places[growth.argmin()])
+        offset = int(places[growth.argmin()])
+        offsets[own], is_placed[own] = offset, True
         bottom, top = min(bottom, offset), max(top, offset + size)
-    return {own: offset - bottom for own, offset in offsets.items()}, top - bottom
+    return dict(enumerate((offsets - bottom).tolist())), top - bottom
