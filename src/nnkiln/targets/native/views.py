@@ -63,6 +63,7 @@ class Buffer:
     border: Border = field(default_factory=Border)
     position: int = 0  # among the caller's tensors
     data: Array | None = None  # of weights
+    drift: int = 0  # a call may be made again with it moved by multiples of so many elements
 
     @property
     def nbytes(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nnkiln.ir.types import BOOL, INT32
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.schedules.nest import schedule_nest
-from nnkiln.targets.native.views import Space, View, dense_strides
+from nnkiln.targets.native.views import Space, View
 
 WORD_BYTES = INT32.itemsize
 _UNITS_IN_A_TURN = 8  # on a Cortex-M4, the loop then adds a fifth to the loads and stores
@@ -60,10 +60,7 @@ def schedule_copy(cpu: Processor, source: View, destination: View) -> CopySchedu
 
 
 def _distances(view: View, loops: Sequence[tuple[int, int]]) -> list[int]:
-    """In elements. A call may be made again for other rows of an image, so those count too."""
-    buffer = view.buffer
-    if buffer.space is Space.CALLER:
+    """In elements."""
+    if view.buffer.space is Space.CALLER:
         return [1]
-    layouts = view.strides, dense_strides(buffer.border.around(buffer.shape))
-    rows = [strides[1] for strides in layouts if len(strides) == 4]
-    return [view.offset, *rows, *(view.strides[axis] for axis, _ in loops)]
+    return [view.offset, view.buffer.drift, *(view.strides[axis] for axis, _ in loops)]

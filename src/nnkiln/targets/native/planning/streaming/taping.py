@@ -119,7 +119,7 @@ class _Recorder:
         """Take a turn with each of the views moved down by its number of `rows`."""
         if job not in self._jobs:
             # Views of one buffer move apart, so each is planned with a stand-in of its own.
-            apart = [replace(view, buffer=replace(view.buffer)) for view in views]
+            apart = [replace(x, buffer=replace(x.buffer, drift=x.strides[ROWS])) for x in views]
             self._jobs[job] = [self._add(call, apart, views) for call in plan(apart)]
         for number, moved in self._jobs[job]:
             self._turns.append(Turn(number, tuple(rows[view] for view in moved)))
