@@ -12,7 +12,7 @@ import numpy as np
 
 import nnkiln
 from nnkiln.cli import options
-from nnkiln.samples import seeded_inputs
+from nnkiln.seeded import seeded_inputs
 
 Key = TypeVar("Key")
 

@@ -6,7 +6,7 @@ import pytest
 
 import nnkiln
 from nnkiln.demo import MODEL
-from nnkiln.samples import seeded_inputs
+from nnkiln.seeded import seeded_inputs
 from nnkiln.targets.native.devices import DEVICES
 from support.host_programs import linked, run_in_turn
 from support.onnx_text import parsed

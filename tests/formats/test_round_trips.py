@@ -7,7 +7,7 @@ import pytest
 
 import nnkiln
 from nnkiln import formats
-from nnkiln.samples import seeded_inputs
+from nnkiln.seeded import seeded_inputs
 from support import engines
 from support.file_contents import contents
 from support.layer_cases import FAMILIES

@@ -11,7 +11,7 @@ from nnkiln.errors import ExecutionError, UnsupportedError
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, Array, DType, is_float, limits
-from nnkiln.samples import seeded_inputs
+from nnkiln.seeded import seeded_inputs
 from nnkiln.specialisation import held_as
 from nnkiln.targets.native.firmware.entry_points import Expected, Vector
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from nnkiln import files
 from nnkiln.cli import programs
-from nnkiln.cli.files import read_lines
 from nnkiln.cli.terminal import counted, say
 from nnkiln.errors import OptionError, within
+from nnkiln.formats.plain_files import read_lines
 from nnkiln.formats.replacing import replacing
 from nnkiln.targets.machine import Options
 from nnkiln.targets.machines import TARGET_OF, machine_for

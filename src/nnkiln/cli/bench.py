@@ -12,12 +12,12 @@ from typing import Any
 
 from nnkiln.cli import MISTAKE, options
 from nnkiln.cli.inputs import read_inputs
-from nnkiln.cli.inputs.fitting import Preparation
 from nnkiln.cli.peers import PEERS
 from nnkiln.cli.terminal import complain, counted, duration_text, print_json, print_table, say
 from nnkiln.cli.timing import Call, measure
 from nnkiln.errors import Error, OptionError
-from nnkiln.samples import seeded_inputs
+from nnkiln.input_files.fitting import Preparation
+from nnkiln.seeded import seeded_inputs
 
 EXAMPLE = "nnkiln bench keywords.tflite mobilenet.tflite --compare"
 

@@ -7,9 +7,9 @@ import dataclasses
 from pathlib import Path
 
 from nnkiln.cli import options, programs
-from nnkiln.cli.files import read_bytes
 from nnkiln.cli.terminal import counted, print_json, say
 from nnkiln.errors import FormatError, within
+from nnkiln.formats.plain_files import read_bytes
 from nnkiln.targets.machine import Finding, Options
 
 EXAMPLE = "nnkiln check keywords.kmodel"

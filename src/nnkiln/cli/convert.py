@@ -18,7 +18,7 @@ from nnkiln.errors import Error, GraphError, OptionError, UnsupportedError, with
 from nnkiln.formats.replacing import replacing
 from nnkiln.ir.types import Array, DType, is_float
 from nnkiln.layers import rewrites
-from nnkiln.samples import seeded_inputs
+from nnkiln.seeded import seeded_inputs
 from nnkiln.targets.machine import Options
 
 EXAMPLE = "nnkiln convert network.circle network.tflite --optimize"

@@ -10,12 +10,12 @@ from pathlib import Path
 from nnkiln import api
 from nnkiln.cli import MISTAKE, options, programs
 from nnkiln.cli.debugger import Debugger
-from nnkiln.cli.files import read_bytes
 from nnkiln.cli.inputs import read_inputs
-from nnkiln.cli.inputs.fitting import Preparation
 from nnkiln.cli.terminal import complain, note, say
 from nnkiln.errors import Error, within
-from nnkiln.samples import seeded_inputs
+from nnkiln.formats.plain_files import read_bytes
+from nnkiln.input_files.fitting import Preparation
+from nnkiln.seeded import seeded_inputs
 from nnkiln.targets.machine import Options
 
 EXAMPLE = 'nnkiln debug keywords.emod input.npy -c "break matmul_i; continue; locals; print %3"'

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from nnkiln import files
 from nnkiln.cli import options, programs
-from nnkiln.cli.files import read_bytes
 from nnkiln.cli.terminal import say
 from nnkiln.errors import within
+from nnkiln.formats.plain_files import read_bytes
 from nnkiln.formats.spirv.listing import list_module, list_vgf
 from nnkiln.targets.machine import Options
 

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from nnkiln.cli.files import read_lines
 from nnkiln.cli.terminal import counted, note
 from nnkiln.errors import FormatError, InputError
+from nnkiln.formats.plain_files import read_lines
 
 # `3 cat`, `3,cat`, `"3";"cat"`, and `3: 'cat',` from a printed Python dictionary.
 _NUMBERED = re.compile(r"""\{?\s*["']?(\d{1,9})["']?(?:\s*[:,;|=]\s*|[.)]?\s+)(\S.*?)\}?""")

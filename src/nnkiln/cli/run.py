@@ -6,11 +6,10 @@ import argparse
 from pathlib import Path
 
 from nnkiln.cli import options, outputs
-from nnkiln.cli.inputs import read_inputs
-from nnkiln.cli.inputs.fitting import Preparation
+from nnkiln.cli.inputs import add_preparation_options, preparation_of, read_inputs
 from nnkiln.cli.labels import read_labels
 from nnkiln.cli.terminal import print_json, say
-from nnkiln.errors import GraphError, InputError, OptionError, UnsupportedError
+from nnkiln.errors import GraphError, InputError, UnsupportedError
 
 EXAMPLE = "nnkiln run mobilenet.tflite cat.jpg --range -1,1 --labels labels.txt"
 
@@ -36,24 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how many of the highest scores to show (default: 5)",
     )
     options.add_json_option(parser)
-
-    group = parser.add_argument_group("preparing inputs")
-    for option, metavar, meaning in (
-        ("--range", "LOW,HIGH", "the real values of black and white, or of full-scale audio"),
-        ("--mean", "M[,M,M]", "subtracted next, from all channels or from each"),
-        ("--std", "S[,S,S]", "what the result is then divided by"),
-    ):
-        group.add_argument(option, type=options.number_list, metavar=metavar, help=meaning)
-    group.add_argument(
-        "--quantized",
-        action="store_true",
-        help="arrays and CSV files hold a quantised input's stored integers, not real values",
-    )
+    add_preparation_options(parser)
     options.add_compile_options(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    preparation = _preparation(args)
+    preparation = preparation_of(args)
     model = options.load_model(args.model, args)
     runs_own_code = model.code and model.code.target == options.target_for(model, args)
     if not runs_own_code and (blockers := model.blockers()):
@@ -84,11 +71,3 @@ def execute(args: argparse.Namespace) -> int:
             say()
         outputs.print_summary(summary)
     return 0
-
-
-def _preparation(args: argparse.Namespace) -> Preparation:
-    if args.range and (len(args.range) != 2 or args.range[0] == args.range[1]):
-        raise OptionError("--range takes two different numbers, such as -1,1")
-    if args.std and 0 in args.std:
-        raise OptionError("--std divides, so it cannot be 0")
-    return Preparation(args.range, args.mean, args.std, args.quantized)

@@ -6,13 +6,12 @@ import json
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
+from nnkiln.wording import counted as counted
+from nnkiln.wording import printable as printable
+from nnkiln.wording import shape_text as shape_text
+
 # A pipe or a file has no edge to fold rows at.
 _UNLIMITED_WIDTH = 100_000
-
-
-def printable(text: str) -> str:
-    """The text with line breaks, escape sequences and other control characters spelt out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def say(line: str = "") -> None:
@@ -51,19 +50,6 @@ def print_table(
         console.print(table)
     for line in capture.get().splitlines():
         print(line.rstrip())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def shape_text(
-    shape: Sequence[int], free_axes: Collection[int] = (), unknown_rank: bool = False
-) -> str:
-    if unknown_rank:
-        return "[...]"
-    sizes = ("?" if axis in free_axes else str(size) for axis, size in enumerate(shape))
-    return f"[{','.join(sizes)}]"
 
 
 def duration_text(seconds: float) -> str:

@@ -6,11 +6,11 @@ import io
 
 import numpy as np
 
-from nnkiln.cli.files import read_bytes
-from nnkiln.cli.inputs.fitting import Range, Source, fit_signal
-from nnkiln.cli.terminal import counted
 from nnkiln.errors import FormatError
+from nnkiln.formats.plain_files import read_bytes
+from nnkiln.input_files.fitting import Range, Source, fit_signal
 from nnkiln.ir.types import Array, Shape, is_integer
+from nnkiln.wording import counted
 
 _FULL_SCALE = (-1.0, 1.0)
 # What integer inputs without a scale take: samples as PCM of that type stores them.
@@ -21,7 +21,8 @@ def read_audio(source: Source) -> Array:
     frames, rate = _decoded(source)
     length, channels = frames.shape
     shape = _shape(length, source)
-    source.note(f"{counted(length, 'sample')} at {rate:,} Hz; not resampled, no features computed")
+    treatment = f"at {rate:,} Hz; not resampled, no features computed"
+    source.note(f"{counted(length, 'sample')} {treatment}", treatment)
     if channels > 1:
         source.note(f"{channels} channels averaged")
     wanted = max(shape)

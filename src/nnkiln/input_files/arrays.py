@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from nnkiln.cli.files import read_bytes
-from nnkiln.cli.inputs.fitting import Source, fit, fitting_shape
-from nnkiln.cli.terminal import counted
 from nnkiln.errors import Error, FormatError
+from nnkiln.formats.plain_files import read_bytes
+from nnkiln.input_files.fitting import Source, fit, fitting_shape
 from nnkiln.ir.types import FLOAT32, Array
+from nnkiln.wording import counted
 
 
 def names_in_archive(path: Path) -> list[str]:

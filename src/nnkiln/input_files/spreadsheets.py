@@ -13,11 +13,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnkiln.cli.files import read_lines
-from nnkiln.cli.inputs.fitting import Source, fit, fitting_shape
-from nnkiln.cli.terminal import counted
 from nnkiln.errors import FormatError
+from nnkiln.formats.plain_files import read_lines
+from nnkiln.input_files.fitting import Source, fit, fitting_shape
 from nnkiln.ir.types import Array
+from nnkiln.wording import counted
 
 _Reading = tuple[Array, list[str]]  # the numbers, and what was assumed to get them
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from nnkiln.cli.files import read_bytes
-from nnkiln.cli.inputs.fitting import Range, Source, fit_signal, representable_range
 from nnkiln.errors import FormatError
+from nnkiln.formats.plain_files import read_bytes
+from nnkiln.input_files.fitting import Range, Source, fit_signal, representable_range
 from nnkiln.ir.types import Array, Shape, is_float
 
 # Left to itself Pillow tries many more, and hands PostScript to an outside program.
@@ -42,7 +42,8 @@ def read_image(source: Source) -> Array:
     change = "kept at" if image.size == size else "stretched bilinearly to"
     source.note(
         f"{image.width}x{image.height} image {change} {layout.width}x{layout.height}, "
-        f"{_CHANNEL_NAMES[layout.channels]}, {layout.axes}"
+        f"{_CHANNEL_NAMES[layout.channels]}, {layout.axes}",
+        kind=f"{change} {layout.axes}",
     )
     # Resizing floats keeps the precision of 16-bit pictures.
     resized = [plane.resize(size, Image.Resampling.BILINEAR) for plane in planes]

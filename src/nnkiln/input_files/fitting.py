@@ -5,17 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from nnkiln.api import TensorInfo
-from nnkiln.cli.terminal import counted, note, shape_text
 from nnkiln.errors import InputError, OptionError
+from nnkiln.inputs import TensorInfo
 from nnkiln.ir.types import Array, Shape, is_float, is_integer, limits
+from nnkiln.wording import counted, shape_text
 
 Range = tuple[float, float]
+# Is told a file, a choice made in reading it, and that choice without the file's own figures.
+Listener = Callable[[Path, str, str], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +29,12 @@ class Preparation:
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     quantized: bool = False  # numbers are stored integers, whatever type the file gives them
+
+    def __post_init__(self) -> None:
+        if self.range is not None and (len(self.range) != 2 or self.range[0] == self.range[1]):
+            raise OptionError("--range takes two different numbers, such as -1,1")
+        if self.std and 0 in self.std:
+            raise OptionError("--std divides, so it cannot be 0")
 
     @property
     def rescales(self) -> bool:
@@ -39,9 +48,10 @@ class Source:
     path: Path
     tensor: TensorInfo
     preparation: Preparation
+    listener: Listener
 
-    def note(self, choice: str) -> None:
-        note(f"{self.path.name}: {choice}")
+    def note(self, choice: str, kind: str = "") -> None:
+        self.listener(self.path, choice, kind or choice)
 
     def misfit(self, problem: str) -> InputError:
         return InputError(f"{self.path} does not fit input {described(self.tensor)}: {problem}")
@@ -58,7 +68,7 @@ def fit(data: Array, source: Source) -> Array:
     if shape is None:
         raise source.misfit(f"its shape is {shape_text(data.shape)}")
     if shape != data.shape:
-        source.note(f"{shape_text(data.shape)} reshaped to {shape_text(shape)}")
+        source.note(f"{shape_text(data.shape)} reshaped to {shape_text(shape)}", "reshaped")
     data = data.reshape(shape)
     if data.dtype.newbyteorder("=") == source.tensor.dtype:
         return data.astype(source.tensor.dtype, order="C")
@@ -141,7 +151,8 @@ def _saturated(whole: Array, source: Source) -> Array:
     kept = np.clip(whole, *limits(source.tensor.dtype))
     if clipped := np.count_nonzero(kept != whole):
         low, high = representable_range(source.tensor)
-        source.note(f"{clipped:,} of {counted(whole.size, 'value')} clipped to {low:g}..{high:g}")
+        change = f"clipped to {low:g}..{high:g}"
+        source.note(f"{clipped:,} of {counted(whole.size, 'value')} {change}", change)
     return np.asarray(kept, source.tensor.dtype, order="C")
 
 

@@ -1,4 +1,4 @@
-"""Reads the files that a command line names."""
+"""Reads a whole file that the user names, as bytes or as lines."""
 
 from __future__ import annotations
 

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
-from nnkiln.api import TensorInfo
-from nnkiln.cli.inputs.arrays import names_in_archive, read_numpy, read_raw
-from nnkiln.cli.inputs.audio import read_audio
-from nnkiln.cli.inputs.fitting import Preparation, Source, described
-from nnkiln.cli.inputs.images import read_image
-from nnkiln.cli.inputs.spreadsheets import read_csv
-from nnkiln.errors import FormatError, InputError, OptionError
+from nnkiln.cli import options
+from nnkiln.cli.terminal import note
+from nnkiln.errors import InputError
+from nnkiln.input_files import check_rescaling, reader_for
+from nnkiln.input_files.arrays import names_in_archive
+from nnkiln.input_files.fitting import Preparation, Source, described
+from nnkiln.inputs import TensorInfo
 from nnkiln.ir.types import Array
 
-READERS: dict[str, Callable[[Source], Array]] = {
-    **dict.fromkeys((".npy", ".npz"), read_numpy),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
-    **dict.fromkeys((".bin", ".raw"), read_raw),
-    **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp"), read_image),
-    **dict.fromkeys((".tif", ".tiff", ".ppm", ".pgm"), read_image),
-    **dict.fromkeys((".wav", ".flac"), read_audio),
-}
+
+def add_preparation_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("preparing inputs")
+    for option, metavar, meaning in (
+        ("--range", "LOW,HIGH", "the real values of black and white, or of full-scale audio"),
+        ("--mean", "M[,M,M]", "subtracted next, from all channels or from each"),
+        ("--std", "S[,S,S]", "what the result is then divided by"),
+    ):
+        group.add_argument(option, type=options.number_list, metavar=metavar, help=meaning)
+    group.add_argument(
+        "--quantized",
+        action="store_true",
+        help="arrays and CSV files hold a quantised input's stored integers, not real values",
+    )
+
+
+def preparation_of(args: argparse.Namespace) -> Preparation:
+    return Preparation(args.range, args.mean, args.std, args.quantized)
 
 
 def read_inputs(
@@ -29,21 +40,16 @@ def read_inputs(
 ) -> list[Array]:
     """An array for each tensor, from arguments that are `FILE` or `NAME=FILE`."""
     paths = _assign(arguments, tensors)
-    readers = list(map(_reader, paths))
-    if preparation.rescales and {read_image, read_audio}.isdisjoint(readers):
-        raise OptionError("--range, --mean and --std are for images and audio, and none was given")
+    readers = list(map(reader_for, paths))
+    check_rescaling(preparation, readers)
     return [
-        read(Source(path, tensor, preparation))
+        read(Source(path, tensor, preparation, _note))
         for read, path, tensor in zip(readers, paths, tensors, strict=True)
     ]
 
 
-def _reader(path: Path) -> Callable[[Source], Array]:
-    if path.is_dir():
-        raise FormatError(f"{path}: a folder, not a file")
-    if path.suffix.lower() not in READERS:
-        raise FormatError(f"{path}: an input file must end in one of {' '.join(READERS)}")
-    return READERS[path.suffix.lower()]
+def _note(path: Path, choice: str, _kind: str) -> None:
+    note(f"{path.name}: {choice}")
 
 
 def _assign(arguments: Sequence[str], tensors: Sequence[TensorInfo]) -> list[Path]:
