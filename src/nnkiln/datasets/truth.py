@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,6 +21,8 @@ from nnkiln.wording import counted, shape_text
 
 # As a spreadsheet or np.savetxt writes one: 3, 3.0, 3,0 or 3.000e+00.
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
+_EXTENSION = re.compile(r"\.[a-z]\w*$", re.IGNORECASE)
+_FILE_HEADING = re.compile(r"file|path|image|sample|^id$", re.IGNORECASE)
 _MOST_CLASSES = 2**31
 _MOST_NAMED = 5
 
@@ -95,30 +98,40 @@ def _from_folders(path: Path | None, samples: Samples) -> tuple[list[str], list[
 
 
 def _rows(lines: Sequence[str]) -> list[list[str]]:
-    """The cells, parted by the first separator that gives every row the same number of them."""
+    """The cells, parted by the first separator that most lines have."""
     lines = [x.strip() for x in lines if x.strip(" \t,;") and not re.match(r'#|"?sep=', x)]
     if len(lines) == 1 and all(map(_NUMBER.fullmatch, cells := re.split(r"[,;\s]+", lines[0]))):
         return [[cell] for cell in cells]
-    lines = [line.rstrip(",;") for line in lines]
-    try:
-        for separator in "\t;,":
-            rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
-            if len({len(row) for row in rows}) == 1 and len(rows[0]) > 1:
-                return [[cell.strip() for cell in row] for row in rows]
-    except csv.Error as error:
-        raise FormatError(f"not a table ({error})") from None
+    for separator in "\t;,":
+        if 2 * sum(separator in line for line in lines) > len(lines):
+            return _table(lines, separator)
     # ImageNet's lists have "file.jpg 3".
     if all(re.fullmatch(r".+\.\w+\s+\S+", line) for line in lines):
         return [line.rsplit(None, 1) for line in lines]
     return [[line.strip('"')] for line in lines]
 
 
+def _table(lines: Sequence[str], separator: str) -> list[list[str]]:
+    """Short rows are filled with empty cells, and empty columns are left out."""
+    try:
+        rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    except csv.Error as error:
+        raise FormatError(f"not a table ({error})") from None
+    columns = filter(any, itertools.zip_longest(*rows, fillvalue=""))
+    return [[cell.strip() for cell in row] for row in zip(*columns, strict=True)]
+
+
 def _from_rows(rows: list[list[str]], sample_names: Sequence[str]) -> tuple[list[str], list[str]]:
     """Each sample's class, and all the classes that the rows mention."""
     if not rows:
         raise InputError("holds no classes")
-    for column in range(len(rows[0]) if len(rows[0]) > 1 else 0):
-        if table := _by_file(rows, column, sample_names):
+    # Files called 0.png and 1.png could be what any column of numbers means.
+    columns = sorted(
+        range(len(rows[0])),
+        key=lambda c: (not _EXTENSION.search(rows[-1][c]), not _FILE_HEADING.search(rows[0][c])),
+    )
+    for column in columns:
+        if len(columns) > 1 and (table := _by_file(rows, column, sample_names)):
             return table
     count = len(sample_names)
     has_heading = len(rows) == count + 1 and _is_heading(rows[0][-1], [r[-1] for r in rows[1:]])
