@@ -29,6 +29,7 @@ __all__ = [
     "build",
     "compile",
     "load",
+    "quantize",
     "register_custom_op",
 ]
 
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
         register_custom_op,
     )
     from nnkiln.building import BuildReport, build
+    from nnkiln.quantization import quantize
 else:
 
     def __getattr__(name: str) -> Any:
@@ -58,6 +60,10 @@ else:
             from nnkiln import building
 
             return getattr(building, name)
+        if name == "quantize":
+            from nnkiln.quantization import quantize
+
+            return quantize
         from nnkiln import api
 
         return getattr(api, name)

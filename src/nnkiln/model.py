@@ -36,6 +36,7 @@ class Model:
     module: Module = field(repr=False)
     signature: str | None = None
     code: files.Code | None = None  # of a file for one of the machines
+    notes: tuple[str, ...] = ()  # from `quantize`: what stayed float, and why
 
     @property
     def graph(self) -> Graph:
