@@ -107,7 +107,8 @@ def test_a_copy_claims_only_the_alignment_that_it_has_in_every_row():
         size, views = (1, rng.choice([1, 2]), rng.choice([1, 2]), rng.choice([2, 3, 4, 8])), []
         for _ in range(2):
             shape = 1, 3, rng.choice([2, 3, 4]), rng.choice([8, 9, 10, 12, 16])
-            whole = Buffer(Space.ARENA, Encoding(INT8), tuple(map(int, shape))).whole(INT8)
+            shape, drift = tuple(map(int, shape)), int(shape[2] * shape[3])
+            whole = Buffer(Space.ARENA, Encoding(INT8), shape, drift=drift).whole(INT8)
             start = 0, 0, 0, int(rng.integers(shape[3] - size[3] + 1)) & rng.choice([-1, -4, -4])
             views.append(whole.sliced(start, tuple(map(int, size))))
         schedule = schedule_copy(CORES["cortex-m0plus"], *views)
