@@ -300,6 +300,14 @@ def test_shapes_must_be_known(tmp_path):
     assert nnkiln.build(source, tmp_path, emit="c", shapes={"x": (2, 3)}).outputs[0].shape == (2, 3)
 
 
+@pytest.mark.parametrize("options", [{"cpu": "cortex-m4"}, {"cpu": "rv32imc"}, {"emit": "c"}])
+def test_an_arena_beyond_32_bit_offsets_is_refused(tmp_path, options):
+    source = onnx_model("g (float[600000000] x) => (float[600000000] y) { y = Neg(x) }")
+    with pytest.raises(nnkiln.UnsupportedError, match="the arena would take 2,400,000,0"):
+        nnkiln.build(source, tmp_path, **options)
+    assert nnkiln.build(source, tmp_path, cpu="rv64gc").arena_bytes >= 2_400_000_000
+
+
 def test_a_failure_leaves_both_files_as_they_were(tmp_path):
     (tmp_path / "m.h").write_text("old")
     (tmp_path / "m.o").mkdir()

@@ -117,3 +117,31 @@ def test_each_variable_is_replaced_as_soon_as_it_can_be():
     # Each maximum is written into the next new value, so two of those exist at a time.
     assert image.arena_bytes < (4 + 2) * size * FLOAT32.itemsize + 64
     assert run_here(image, M4, graph, [np.float32([600])]) == [600]
+
+
+def test_an_empty_variable_does_not_hide_the_first_value_of_another():
+    b = Builder()
+    full = b.op("variable", constant(np.arange(50), INT32), name="full")
+    b.results("assign", full, name="full")
+    b.results("assign", empty := b.input(INT32, (0,)), name="empty")
+    firsts = device_image(b.graph(empty), M4, 0).variables.values()
+    assert [first.tolist() for first in firsts] == [list(range(50))]
+
+
+@pytest.mark.parametrize("is_channels_first", [False, True])
+def test_a_very_tall_image_streams_with_a_bounded_number_of_lifetimes(
+    is_channels_first, monkeypatch
+):
+    graph, (x,) = blurs(2, (1, 1100, 1, 8))
+    if is_channels_first:
+        b, x = Builder(), x.transpose(0, 3, 1, 2).copy()
+        graph = b.graph(*b.inline(graph, [b.transpose(b.input(INT8, x.shape), (0, 2, 3, 1))]))
+    counts, pack = [], images.pack
+
+    def counting(uses, *rest):
+        counts.extend(map(len, uses.values()))
+        return pack(uses, *rest)
+
+    monkeypatch.setattr(images, "pack", counting)
+    check(graph, [x], M4)
+    assert 1 < max(counts) < 1100

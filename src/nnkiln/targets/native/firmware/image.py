@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Graph, Origin
-from nnkiln.ir.types import Array
+from nnkiln.ir.types import Array, limits
 from nnkiln.targets.native.code.languages import print_in
 from nnkiln.targets.native.code.llvm_text import Printed
 from nnkiln.targets.native.driver import Driver, Offsets
@@ -66,18 +67,24 @@ def device_image(graph: Graph, cpu: Processor, most_bytes: int | None = None) ->
     legal = legal_form(graph, cpu)
     plan = _chosen_plan(fused_form(legal, cpu), cpu, most_bytes)
     weights, _ = pack_weights(plan.actions, cpu, plan.offsets)
+    for part, nbytes in (("arena", plan.arena_bytes), ("weights", weights.nbytes)):
+        if nbytes > (reach := limits(cpu.index)[1]):
+            raise UnsupportedError(
+                f"the {part} would take {nbytes:,} bytes, and code for {cpu.name} reaches {reach:,}"
+            )
     driver = Driver(cpu, plan.offsets, flushing_mode(legal, cpu))
     driver.perform(plan.actions)
     driver.leave(0)
     places = [plan.offsets[view.buffer] for view in plan.interface]
     inputs, outputs = len(graph.inputs), len(graph.outputs)
+    variables = zip(places[inputs + outputs :], first_values(legal).values(), strict=True)
     return DeviceImage(
         (*driver.kernels.values(), print_in(cpu.language, driver.f, ENTRY)),
         weights,
         plan.arena_bytes,
         tuple(places[:inputs]),
         tuple(places[inputs : inputs + outputs]),
-        dict(zip(places[inputs + outputs :], first_values(legal).values(), strict=True)),
+        {place: first for place, first in variables if first.size},  # the empty have no own place
         tuple(driver.failures),
         plan.usage,
     )

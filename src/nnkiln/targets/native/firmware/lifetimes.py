@@ -13,6 +13,8 @@ from nnkiln.targets.native.planning import Action, Branch, Call, Loop, Tape
 from nnkiln.targets.native.views import Buffer, Space, View
 
 _NEVER = -1
+# Packing compares each use of a buffer with each of another's.
+_MOST_PARTS = 512
 
 
 @dataclass(slots=True)
@@ -58,9 +60,10 @@ class _Parts:
         self.last[span] = step
 
     def forget(self) -> None:
-        """What it holds is not needed again."""
-        self._earlier = [self.uses()]
-        self.first[:] = self.last[:] = _NEVER
+        """What it holds is not needed again. To keep it all the same costs only memory."""
+        if len(uses := self.uses()) < _MOST_PARTS:
+            self._earlier = [uses]
+            self.first[:] = self.last[:] = _NEVER
 
     def earliest(self) -> int:
         return int(self.first[self.first != _NEVER].min(initial=np.iinfo(INT64).max))
@@ -138,8 +141,9 @@ class _Walk:
             return
         assert 0 <= start <= end <= buffer.nbytes
         if buffer not in self.parts:
-            size = self._pitches.get(buffer) or buffer.nbytes or 1
-            self.parts[buffer] = _Parts(buffer.nbytes, size)
+            row = self._pitches.get(buffer) or buffer.nbytes or 1
+            rows_in_a_part = buffer.nbytes // (row * _MOST_PARTS) + 1
+            self.parts[buffer] = _Parts(buffer.nbytes, row * rows_in_a_part)
         self.parts[buffer].touch(len(self.layers) - 1, start, end)
 
 
