@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from nnkiln.demo import MODEL
 from support.onnx_text import parsed
 
@@ -36,6 +38,16 @@ def test_floats_in_software_get_a_note_where_an_fpu_could_help(cli):
     assert "--float-abi hard" in cli("build", "m.onnx", "--cpu", "cortex-m4").err
     assert not cli("build", "m.onnx", "--cpu", "cortex-m4", "--float-abi", "hard").err
     assert not cli("build", "m.onnx", "--cpu", "cortex-m0plus").err
+
+
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div"])
+def test_the_report_says_whether_floats_are_computed_in_software(cli, op):
+    model = parsed(f"g (float[3] x, float[3] z) => (float[3] y) {{ y = {op}(x, z) }}")
+    Path("m.onnx").write_bytes(model.SerializeToString())
+    for cpu, in_software in (("cortex-m4", True), ("rv32imc", True), ("rv32imafc", False)):
+        words = ("build", "m.onnx", "--cpu", cpu)
+        assert cli(*words, "--json").json()["software_floats"] == in_software
+        assert ("computed in software" in cli(*words).out) == in_software
 
 
 def test_a_miss_writes_nothing(cli, echo_model):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from nnkiln.targets.native.firmware.fitting import Build
 from nnkiln.targets.native.firmware.stack import helper_allowance
 
 _MOST_LAYERS_NAMED = 3
+_FLOAT_ARITHMETIC = re.compile(r"__aeabi_f(add|r?sub|mul|div)|__(add|sub|mul|div)sf3")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class BuildReport:
     peak_layers: tuple[str, ...]
     helpers: tuple[str, ...]
     helper_stack_bytes: int
+    software_floats: bool  # whether helpers do the arithmetic of float32
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
 
@@ -70,6 +73,7 @@ def report_of(
         peak_layers=tuple(map(str, peak.layers)) if peak else (),
         helpers=built.helpers,
         helper_stack_bytes=helper_allowance(cpu.machine.triple) if built.helpers else 0,
+        software_floats=any(map(_FLOAT_ARITHMETIC.fullmatch, built.helpers)),
         inputs=tuple(interface.inputs),
         outputs=tuple(interface.outputs),
     )

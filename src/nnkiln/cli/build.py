@@ -74,9 +74,8 @@ def execute(args: argparse.Namespace) -> int:
     )
     if args.cpu and not report.cpu:
         note(f"the C file is the same for every processor, {args.cpu} included")
-    multiplies_in_software = not args.float_abi and "__aeabi_fmul" in report.helpers
-    if multiplies_in_software and report.cpu and may_have_fpu(report.cpu):
-        note("floats are computed in software; if the chip has an FPU, add --float-abi hard")
+    if report.software_floats and not args.float_abi and report.cpu and may_have_fpu(report.cpu):
+        note("if the chip has an FPU, add --float-abi hard to compute the floats with it")
     if args.json:
         print_json(_as_json(report))
     else:
@@ -121,6 +120,8 @@ def _show(report: BuildReport) -> None:
             say(f"{label:<12}{size:>11,} bytes  {remark}".rstrip())
     if report.cpu is None:
         say("The stack and the code are not counted: their sizes depend on your C compiler.")
+    if report.software_floats:
+        say("Floats are computed in software.")
     if report.helpers:
         more = ", ..." * (len(report.helpers) > _MOST_HELPERS_NAMED)
         named = ", ".join(report.helpers[:_MOST_HELPERS_NAMED])
