@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from nnkiln.core.ops import OPS, Kind
-from nnkiln.ir.graph import Graph, Node
+from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.passes.fusion import anchor_of
 from nnkiln.passes.ranges import reach_of_sums
 from nnkiln.targets.native import problems
@@ -16,20 +17,22 @@ from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.emitters.window import emit_window
 from nnkiln.targets.native.emitters.winograd import emit_winograd
 from nnkiln.targets.native.integer_lines import with_lines
-from nnkiln.targets.native.planning.placement import (
-    new_view,
-)
+from nnkiln.targets.native.planning.placement import new_view
 from nnkiln.targets.native.planning.planner import Planner, step, strides_of
 from nnkiln.targets.native.planning.repeats import layer_of
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.requantization import FloatScale, float_scale
 from nnkiln.targets.native.schedules.across import schedule_across
-from nnkiln.targets.native.schedules.contraction import schedule_contraction, with_threads
-from nnkiln.targets.native.schedules.scalar_contraction import schedule_scalar
+from nnkiln.targets.native.schedules.contraction import (
+    ContractionSchedule,
+    schedule_contraction,
+    with_threads,
+)
+from nnkiln.targets.native.schedules.scalar_contraction import ScalarSchedule, schedule_scalar
 from nnkiln.targets.native.schedules.scalar_window import schedule_scalar_window
 from nnkiln.targets.native.schedules.widening_window import schedule_widening_window
 from nnkiln.targets.native.schedules.window import schedule_window
-from nnkiln.targets.native.schedules.winograd import schedule_winograd
+from nnkiln.targets.native.schedules.winograd import WinogradSchedule, schedule_winograd
 from nnkiln.targets.native.views import View, dense_strides
 
 
@@ -41,50 +44,64 @@ def _fused(planner: Planner, node: Node) -> View:
     anchor = anchor_of(body)
     scales = _float_scales(cpu, body, anchor)
     group = Group(body.nodes, operands, body.outputs[0], home, scales, lines)
-    if anchor is None or OPS[anchor.op].kind is Kind.REDUCTION:
+    if anchor is None or (kind := OPS[anchor.op].kind) is Kind.REDUCTION:
         planner.loop_nest(group, anchor)
-        return home
+    else:
+        x = planner.demanded(_operand(planner, group, anchor.inputs[0]), anchor)
+        _BY_ANCHOR[kind](planner, group, anchor, x)
+    return home
 
-    def operand(position: int) -> View:
-        return operands.get(anchor.inputs[position]) or planner.view(anchor.inputs[position])
 
-    x = planner.demanded(operand(0), anchor)
-    if OPS[anchor.op].kind is Kind.WINDOW:
-        window = problems.window(cpu, anchor, x)
-        by_vectors = schedule_widening_window if cpu.is_microcontroller else schedule_window
-        if cpu.is_scalar or not (tiling := by_vectors(cpu, window, home.shape)):
-            with planner.kernel(tile := schedule_scalar_window(cpu, window, home.shape)) as kernel:
-                emit_scalar_window(kernel, group, anchor, window, tile)
-            return home
+def _operand(planner: Planner, group: Group, value: Value) -> View:
+    return group.operands.get(value) or planner.view(value)
+
+
+def _window(planner: Planner, group: Group, anchor: Node, x: View) -> None:
+    cpu, shape = planner.cpu, group.destination.shape
+    window = problems.window(cpu, anchor, x)
+    by_vectors = schedule_widening_window if cpu.is_microcontroller else schedule_window
+    if not cpu.is_scalar and (tiling := by_vectors(cpu, window, shape)):
         with planner.kernel(tiling) as kernel:
             emit_window(kernel, group, anchor, window, tiling)
-        return home
+    else:
+        with planner.kernel(tile := schedule_scalar_window(cpu, window, shape)) as kernel:
+            emit_scalar_window(kernel, group, anchor, window, tile)
+
+
+def _contraction(planner: Planner, group: Group, anchor: Node, x: View) -> None:
+    cpu = planner.cpu
     if anchor.op == "matmul":
-        right = _by_steps(planner, operand(1), problems.choose_dot(cpu, anchor).depth)
+        right = _operand(planner, group, anchor.inputs[1])
+        right = _by_steps(planner, right, problems.choose_dot(cpu, anchor).depth)
         problem = problems.matrix_product(cpu, anchor, x, right)
     else:
         problem = problems.convolution(cpu, anchor, x)
-    if planner.repeat(layer := layer_of(group, (problem.x, problem.weights, problem.bias))):
-        return home
+    if not planner.repeat(layer := layer_of(group, (problem.x, problem.weights, problem.bias))):
+        schedule = _contraction_schedule(cpu, group, anchor, problem)
+        with planner.kernel(schedule, layer) as kernel:
+            _CONTRACTION_EMITTERS[type(schedule)](kernel, group, anchor, problem, schedule)
+
+
+def _contraction_schedule(
+    cpu: Processor, group: Group, anchor: Node, problem: problems.Contraction
+) -> ScalarSchedule | WinogradSchedule | ContractionSchedule:
     epilogue = replace(group, nodes=tuple(each for each in group.nodes if each is not anchor))
-    strides = strides_of(epilogue, len(home.shape))
+    strides = strides_of(epilogue, len(group.destination.shape))
     if cpu.is_scalar:
-        tiles = schedule_scalar(cpu, problem, strides, len(epilogue.nodes))
-        with planner.kernel(tiles, layer) as kernel:
-            emit_scalar_contraction(kernel, group, anchor, problem, tiles)
-        return home
+        return schedule_scalar(cpu, problem, strides, len(epilogue.nodes))
     if problem.dot.across:
-        schedule = schedule_across(cpu, problem)
+        direct = schedule_across(cpu, problem)
     else:
-        schedule = schedule_contraction(cpu, problem, strides)
-    faster = schedule_winograd(cpu, anchor, problem, schedule)
-    schedule = with_threads(cpu, problem, schedule)
-    with planner.kernel(faster or schedule, layer) as kernel:
-        if faster:
-            emit_winograd(kernel, group, anchor, problem, faster)
-        else:
-            emit_contraction(kernel, group, anchor, problem, schedule)
-    return home
+        direct = schedule_contraction(cpu, problem, strides)
+    return schedule_winograd(cpu, anchor, problem, direct) or with_threads(cpu, problem, direct)
+
+
+_BY_ANCHOR = {Kind.WINDOW: _window, Kind.CONTRACTION: _contraction}
+_CONTRACTION_EMITTERS: dict[type, Callable[..., None]] = {
+    ScalarSchedule: emit_scalar_contraction,
+    WinogradSchedule: emit_winograd,
+    ContractionSchedule: emit_contraction,
+}
 
 
 def _float_scales(cpu: Processor, body: Graph, anchor: Node | None) -> dict[Node, FloatScale]:
