@@ -34,13 +34,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="STAGE",
         help=f"print the graph instead, at one of the stages {', '.join(STAGES)}",
     )
+    parser.add_argument(
+        "--html", type=Path, metavar="FILE", help="also write a page with the graph and the times"
+    )
+    parser.add_argument(
+        "--no-timing", action="store_true", help="do not run the model to time it for --html"
+    )
     options.add_json_option(parser)
     options.add_model_options(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    if args.ir and args.json:
-        raise OptionError("--ir prints the text form, so it does not go with --json")
+    if args.ir and (args.json or args.html):
+        raise OptionError("--ir prints the text form, so it does not go with --json or --html")
+    if args.no_timing and not args.html:
+        raise OptionError("--no-timing applies only to --html")
     model = options.load_model(args.model, args)
     inputs = options.shaped_inputs(model, args.shape)
     shapes = options.new_shapes(model, [tensor.shape for tensor in inputs])
@@ -61,6 +69,10 @@ def execute(args: argparse.Namespace) -> int:
                 note(f"figures are for '{tensor.name}' as {shape_text(tensor.shape)}; see --shape")
         compiled = _compile(model, shapes, args)
     report = _report(model, compiled)
+    if args.html:
+        from nnkiln.cli.pages import inspection_page, write_page
+
+        write_page(args.html, inspection_page(model, report, compiled.types, shapes, args))
     (print_json if args.json else _print_report)(report)
     return 0
 

@@ -61,7 +61,7 @@ def link(
     tensors: int = 0,
 ) -> Image:
     """`tensors` counts the inputs and outputs."""
-    offsets, arena_bytes = _plan_arena(actions)
+    offsets, arena_bytes = arena_offsets(actions)
     weights, borrowed = pack_weights(actions, cpu, offsets)
     driver = Driver(cpu, offsets, flush_subnormals)
     if (threads := _threads_worth_using(actions)) > 1:
@@ -97,7 +97,8 @@ def in_order(actions: Sequence[Action]) -> Iterator[tuple[Action, list[Buffer]]]
             yield action, []
 
 
-def _plan_arena(actions: Sequence[Action]) -> tuple[Offsets, int]:
+def arena_lifetimes(actions: Sequence[Action]) -> dict[Buffer, Lifetime]:
+    """The steps are those of `in_order`."""
     lifetimes: dict[Buffer, Lifetime] = {}
     loop_starts: dict[Loop, int] = {}
     for step, (action, buffers) in enumerate(in_order(actions)):
@@ -108,6 +109,11 @@ def _plan_arena(actions: Sequence[Action]) -> tuple[Offsets, int]:
             if buffer.space is Space.ARENA:
                 first = lifetimes[buffer].first if buffer in lifetimes else step
                 lifetimes[buffer] = Lifetime(buffer.nbytes, first, step)
+    return lifetimes
+
+
+def arena_offsets(actions: Sequence[Action]) -> tuple[Offsets, int]:
+    lifetimes = arena_lifetimes(actions)
     offsets, size = plan_arena(list(lifetimes.values()), CACHE_LINE)
     # The spare line is for dot products that read a whole word at the end of the last buffer.
     return dict(zip(lifetimes, offsets, strict=True)), size + CACHE_LINE
