@@ -14,6 +14,7 @@ from nnkiln.errors import (
 
 __all__ = [
     "BuildReport",
+    "Comparison",
     "CustomOp",
     "Error",
     "Executable",
@@ -27,8 +28,10 @@ __all__ = [
     "TensorInfo",
     "UnsupportedError",
     "build",
+    "compare",
     "compile",
     "load",
+    "load_samples",
     "quantize",
     "register_custom_op",
 ]
@@ -45,6 +48,8 @@ if TYPE_CHECKING:
         register_custom_op,
     )
     from nnkiln.building import BuildReport, build
+    from nnkiln.comparison import Comparison, compare
+    from nnkiln.datasets import load_samples
     from nnkiln.quantization import quantize
 else:
 
@@ -60,6 +65,14 @@ else:
             from nnkiln import building
 
             return getattr(building, name)
+        if name in ("compare", "Comparison"):
+            from nnkiln import comparison
+
+            return getattr(comparison, name)
+        if name == "load_samples":
+            from nnkiln.datasets import load_samples
+
+            return load_samples
         if name == "quantize":
             from nnkiln.quantization import quantize
 

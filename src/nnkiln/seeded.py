@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,8 +11,13 @@ from nnkiln.ir.types import Array, is_float, limits
 
 
 def seeded_inputs(tensors: Iterable[TensorInfo]) -> list[Array]:
+    return next(seeded_samples(list(tensors), 1))
+
+
+def seeded_samples(tensors: Sequence[TensorInfo], count: int) -> Iterator[list[Array]]:
     rng = np.random.default_rng(0)
-    return [_random_input(tensor, rng) for tensor in tensors]
+    for _ in range(count):
+        yield [_random_input(tensor, rng) for tensor in tensors]
 
 
 def _random_input(tensor: TensorInfo, rng: np.random.Generator) -> Array:
