@@ -5,13 +5,17 @@ import numpy as np
 import pytest
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.evaluate import evaluate
 from nnkiln.ir.graph import constant
 from nnkiln.ir.types import FLOAT32, INT8, INT32
 from nnkiln.targets.native.devices import DEVICES
 from nnkiln.targets.native.firmware import image as images
 from nnkiln.targets.native.firmware.image import device_image
+from nnkiln.targets.native.forms import legal_form
+from nnkiln.targets.native.planning import variables_of
 from nnkiln.targets.native.planning.streaming import cuts
 from support.native import here
+from support.random_control import SHAPE, RandomControl
 from support.random_graphs import random_graph
 from support.streams import check_against_reference, random_network, run_here
 
@@ -145,3 +149,26 @@ def test_a_very_tall_image_streams_with_a_bounded_number_of_lifetimes(
     monkeypatch.setattr(images, "pack", counting)
     check(graph, [x], M4)
     assert 1 < max(counts) < 1100
+
+
+@pytest.mark.parametrize("number", range(6 * ROUNDS))
+def test_loops_branches_and_variables_keep_what_they_still_need(number):
+    random, cpu = RandomControl(number), CPUS[number % 3]
+    b, firsts = random.b, random.rng.integers(-128, 128, (2, *SHAPE))
+    values = [random.input(INT8, SHAPE)]
+    values += [b.op("variable", constant(x, INT8), name=str(n)) for n, x in enumerate(firsts)]
+    for _ in range(3):
+        values += random.statement(values, depth=2)
+    results = [values[-1], random.pick(values)]
+    assigned = [random.pick(values) for _ in firsts]
+    for n, value in enumerate(assigned):
+        b.results("assign", value, name=str(n))
+    graph = b.graph(*results)
+    order = map(int, variables_of(legal_form(graph, cpu)))
+    image, with_state = (
+        device_image(graph, cpu, 0),
+        b.graph(*results, *(assigned[n] for n in order)),
+    )
+    image = replace(image, outputs=(*image.outputs, *image.variables))
+    expected = evaluate(with_state, random.arrays, {})
+    np.testing.assert_array_equal(run_here(image, cpu, with_state, random.arrays), expected)
