@@ -65,15 +65,15 @@ def gradients(weights, biases, x, digits):
     }
 
 
-def train(x, digits, rng):
+def train(x, digits, rng, epochs=EPOCHS):
     weights = {
         name: rng.normal(0, np.sqrt(2 / np.prod(shape[1:])), shape).astype(np.float32)
         for name, shape in WEIGHT_SHAPES.items()
     }
     biases = {name: np.zeros(len(weight), np.float32) for name, weight in weights.items()}
     speeds = {name: (np.zeros_like(weights[name]), np.zeros_like(biases[name])) for name in weights}
-    for epoch in range(EPOCHS):
-        rate = LEARNING_RATE * (1 - epoch / EPOCHS)
+    for epoch in range(epochs):
+        rate = LEARNING_RATE * (1 - epoch / epochs)
         for batch in np.array_split(rng.permutation(len(x)), len(x) // BATCH):
             for name, slopes in gradients(weights, biases, x[batch], digits[batch]).items():
                 pair = (weights[name], biases[name])

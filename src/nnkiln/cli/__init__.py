@@ -24,6 +24,8 @@ COMMANDS = {
     "bench": "measure latency, alone or beside other engines",
     "build": "write a header and one object or C file to link into firmware or a program",
     "convert": "write a model in another format, and check the result against the source",
+    "compare": "find where two models, or two targets, differ, layer by layer",
+    "quantize": "turn a float model into an integer one, with samples of its inputs",
     "asm": "assemble a text into a program for one of the machines",
     "disasm": "list the instructions of a program, a SPIR-V graph module or a VGF file",
     "check": "find the faults of a program without running it",

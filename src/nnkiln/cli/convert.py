@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from nnkiln import api, files, formats, layers
 from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options
 from nnkiln.cli.terminal import counted, note, print_json, say, shape_text
+from nnkiln.comparison.differences import Tally, as_tuple
+from nnkiln.comparison.running import CODE_LIMITS
 from nnkiln.errors import Error, GraphError, OptionError, UnsupportedError, within
 from nnkiln.formats.replacing import replacing
 from nnkiln.ir.types import Array, DType, is_float
@@ -24,8 +24,6 @@ from nnkiln.targets.machine import Options
 EXAMPLE = "nnkiln convert network.circle network.tflite --optimize"
 
 Report = dict[str, Any]
-
-_MOST_STEPS = 20_000_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,9 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_lowering_options(
         parser.add_argument_group("from .onnx, or to all but .tflite and .circle")
     )
-    parser.add_argument_group("from .onnx").add_argument(
-        "--layout", choices=["nhwc"], help="make the inputs and outputs of four axes channels-last"
-    )
+    options.add_layout_option(parser.add_argument_group("from .onnx"))
     group = parser.add_argument_group("for .kmodel")
     group.add_argument("--dialect", help="the nncase release to write for (default: 1.9)")
     group.add_argument(
@@ -71,7 +67,7 @@ def execute(args: argparse.Namespace) -> int:
         data = b"".join(exported.chunks)
         result = replace(api.load(data, dialect), name=args.destination.name)
         if args.layout:
-            source = _channels_last(source, inputs)
+            source = channels_last(source, inputs)
             inputs = list(source.inputs)
         if args.no_check:
             checks = []
@@ -111,7 +107,7 @@ def _converted(
     return api.export(source, format_name, shapes, args.rounding, machine, args.layout)
 
 
-def _channels_last(source: Model, inputs: Sequence[TensorInfo]) -> Model:
+def channels_last(source: Model, inputs: Sequence[TensorInfo]) -> Model:
     from nnkiln.formats.onnx.converting import with_channels_last
 
     return replace(source, module=with_channels_last(source.module, [x.shape for x in inputs]))
@@ -176,7 +172,7 @@ def _check(
         shapes = options.new_shapes(source, [x.shape for x in tensors]) if tensors else None
         run = _compiled(source, signature=signature, shapes=shapes, rounding=rounding)
         inputs = seeded_inputs(tensors or run.model.inputs)
-        expected = _as_tuple(run(*inputs))
+        expected = as_tuple(run(*inputs))
     except UnsupportedError as error:
         return report | {"not_checked": f"nnkiln cannot run {'; '.join(error.blockers) or error}"}
     except Error as error:
@@ -184,39 +180,27 @@ def _check(
     run = _compiled(result, signature=signature)
     if result.format in files.LOWERED_FORMATS:
         returned = run(*map(_recast, inputs, result.inputs), *(state or {}).values())
-        got = tuple(map(_recast, _as_tuple(returned), expected))
+        got = tuple(map(_recast, as_tuple(returned), expected))
     else:
-        got = _as_tuple(run(*inputs))
+        got = as_tuple(run(*inputs))
     if [(y.dtype, y.shape) for y in got] != [(y.dtype, y.shape) for y in expected]:
         raise GraphError(f"{result.name}: its outputs would differ in type or shape; not written")
-    ours, theirs = _flattened(got), _flattened(expected)
-    finite = np.isfinite(theirs)
-    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True) or not np.all(
-        np.isfinite(ours[finite])
-    ):
+    tally = Tally()
+    for theirs, ours in zip(expected, got, strict=True):
+        tally.add(theirs, ours)
+    if tally.non_finite:
         return report | {"not_checked": "the outputs differ in which values are NaN or infinite"}
     return report | {
-        "largest_difference": float(np.abs(ours[finite] - theirs[finite]).max(initial=0)),
-        "largest_value": float(np.abs(theirs[finite]).max(initial=0)),
+        "largest_difference": tally.largest,
+        "largest_value": tally.peak,
         "not_checked": None,
     }
 
 
 def _compiled(model: Model, **options: Any) -> api.Executable:
-    """Code runs on its own machine, and may be a stranger's that never ends."""
     if model.code:
-        limits = api.Limits(steps=_MOST_STEPS)
-        return api.compile(model, target=model.code.target, limits=limits, **options)
+        return api.compile(model, target=model.code.target, limits=CODE_LIMITS, **options)
     return api.compile(model, target="reference", **options)
-
-
-def _as_tuple(returned: Array | tuple[Array, ...]) -> tuple[Array, ...]:
-    return returned if isinstance(returned, tuple) else (returned,)
-
-
-def _flattened(arrays: Sequence[Array]) -> Array:
-    wide = (y.astype(np.complex128 if y.dtype.kind == "c" else np.float64) for y in arrays)
-    return np.concatenate([np.zeros(0), *(y.reshape(-1) for y in wide)])
 
 
 def _summary(path: Path, model: Model) -> Report:

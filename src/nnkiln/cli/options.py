@@ -28,16 +28,28 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
 def add_model_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """The options that decide what code a model becomes."""
     group = parser.add_argument_group("compiling")
-    group.add_argument(
-        "--signature", metavar="KEY", help="the entry point to use (default: the main subgraph)"
-    )
+    add_signature_option(group)
     add_lowering_options(group)
     add_dialect_option(group)
     group.add_argument("--cpu", help="such as x86-64-v3 (default: NNKILN_CPU, or this processor)")
     return group
 
 
-def add_lowering_options(group: argparse._ArgumentGroup) -> None:
+def add_signature_option(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--signature", metavar="KEY", help="the entry point to use (default: the main subgraph)"
+    )
+
+
+def add_layout_option(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--layout",
+        choices=["nhwc"],
+        help="make an ONNX model's inputs and outputs of four axes channels-last",
+    )
+
+
+def add_shape_option(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--shape",
         action="append",
@@ -47,6 +59,10 @@ def add_lowering_options(group: argparse._ArgumentGroup) -> None:
         help="the shape of an input with free sizes; a model with one input needs no NAME=, "
         "nor does an ONNX model whose inputs with free sizes all take this shape",
     )
+
+
+def add_lowering_options(group: argparse._ArgumentGroup) -> None:
+    add_shape_option(group)
     group.add_argument(
         "--rounding",
         default="litert",
