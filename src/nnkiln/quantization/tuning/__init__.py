@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from nnkiln.datasets import Samples
-from nnkiln.datasets.progress import with_progress
 from nnkiln.model import Model
 from nnkiln.quantization.planning import Plan
 from nnkiln.quantization.rewriting import Rewritten, rewrite, with_entry_graph
@@ -50,31 +49,42 @@ def tuned(
     seen = survey(probe, samples, logits)
     candidates = Candidates(plan, probe, samples, seen)
     recipe = Recipe("minmax" if method == "auto" else method)
+    if steps := [x for x in _ORDER if (x not in skip if x in STEPS else method == "auto")]:
+        results = ([arrays[y] for y in model.graph.outputs] for arrays in map(probe, seen.held))
+        judge = Judge(samples.inputs, results)
+
+        def measure(step: str, recipe: Recipe) -> float:
+            quantized = with_entry_graph(model, candidates.made_by(recipe).graph)
+            return judge.decibels(quantized, seen.passing(f"trying {step}"))
+
+        def report(step: str, decibels: float, kept: bool) -> None:
+            on_trial(Trial(step, decibels, kept, len(seen.held)))
+
+        recipe = _search(recipe, steps, candidates, measure, report)
     best = candidates.made_by(recipe)
-    steps = [x for x in _ORDER if (x not in skip if x in STEPS else method == "auto")]
-    if steps:
-        outputs = model.graph.outputs
-        results = ([arrays[y] for y in outputs] for arrays in map(probe, seen.held))
-        judge, count = Judge(samples.inputs, results), len(seen.held)
+    return replace(best, notes=(*best.notes, *seen.notes))
 
-        def measured(step: str, rewritten: Rewritten) -> float:
-            held = (
-                with_progress(seen.held, f"trying {step}", count) if samples.progress else seen.held
-            )
-            return judge.decibels(with_entry_graph(model, rewritten.graph), held)
 
-        to_beat = measured(recipe.method, best)
-        on_trial(Trial(recipe.method, to_beat, True, count))
-        for step in steps:
-            changed = _with(recipe, step)
-            if not candidates.differ(recipe, changed):
-                continue
-            candidate = candidates.made_by(changed)
-            decibels = measured(step, candidate)
-            if kept := decibels >= to_beat + _LEAST_GAIN_DB:
-                recipe, best, to_beat = changed, candidate, decibels
-            on_trial(Trial(step, decibels, kept, count))
-    return replace(best, notes=(*best.notes, *seen.notes[:1]))
+def _search(
+    best: Recipe,
+    steps: list[str],
+    candidates: Candidates,
+    measure: Callable[[str, Recipe], float],
+    report: Callable[[str, float, bool], None],
+) -> Recipe:
+    """A step that failed gets a second try, since a larger error may have hidden its effect."""
+    to_beat, tried = measure(best.method, best), {best}
+    report(best.method, to_beat, True)
+    for step in (*steps, *(x for x in steps if x in STEPS)):
+        recipe = _with(best, step)
+        if recipe in tried or not candidates.differ(best, recipe):
+            continue
+        tried.add(recipe)
+        decibels = measure(step, recipe)
+        if kept := decibels >= to_beat + _LEAST_GAIN_DB:
+            best, to_beat = recipe, decibels
+        report(step, decibels, kept)
+    return best
 
 
 def _with(recipe: Recipe, step: str) -> Recipe:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nnkiln.datasets import Sample, Samples
-from nnkiln.datasets.progress import with_progress
 from nnkiln.ir.graph import Node, Value
 from nnkiln.ir.types import Array
 from nnkiln.quantization.planning import Plan, Range, plan_for
@@ -90,13 +89,9 @@ class Candidates:
 
     def _fitted(self, equalize: bool) -> dict[Node, _Fit]:
         """From every second held sample, so that the others show what is fitted only by chance."""
-        plan, held = self._plans[equalize], self._survey.held[::2]
-        moments = {node: refitting.Moments(node) for node in _layers(plan)}
-        rng, most = np.random.default_rng(0), _PATCHES // len(held)
-        shown = (
-            with_progress(held, "fitting weights", len(held)) if self._samples.progress else held
-        )
-        for arrays in self._observed(shown, equalize):
+        moments = {node: refitting.Moments(node) for node in _layers(self._plans[equalize])}
+        rng, most = np.random.default_rng(0), 2 * _PATCHES // (len(self._survey.held) + 1)
+        for arrays in self._observed(self._survey.passing("fitting weights", 2), equalize):
             for node, sums in moments.items():
                 sums.add(filters.patches(node, arrays[node.inputs[0]], most, rng))
         return {
@@ -115,8 +110,8 @@ def _extremes(extents: Array) -> Range:
     return float(extents.min(initial=0)), float(extents.max(initial=0))
 
 
-def _layers(plan: Plan) -> set[Node]:
-    return set(filter(filters.is_filter, plan.integer_nodes))
+def _layers(plan: Plan) -> list[Node]:
+    return list(filter(filters.is_filter, plan.integer_nodes))
 
 
 def _with_nodes(plan: Plan, nodes: Iterable[Node]) -> Plan:

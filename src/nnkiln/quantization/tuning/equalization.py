@@ -94,6 +94,8 @@ def _carried(node: Node) -> tuple[Value, ...]:
     operands = node.inputs[: _PASSING.get(node.op, 0)]
     if any(x.data is not None or x.shape[-1:] != node.output.shape[-1:] for x in operands):
         return ()
+    if operands and len(node.output.shape) - 1 in node.output.type.free_axes:
+        return ()
     if node.op == "MEAN":
         axes, rank = node.inputs[1].data, len(operands[0].shape)
         if axes is None or not rank or (axes % rank == rank - 1).any():

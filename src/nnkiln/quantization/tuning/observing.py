@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nnkiln.datasets import Sample, Samples
+from nnkiln.datasets.progress import with_progress
 from nnkiln.errors import ExecutionError, InputError
 from nnkiln.executable import compile
 from nnkiln.inputs import TensorInfo
@@ -18,6 +19,7 @@ from nnkiln.model import Model
 from nnkiln.probing import showing
 
 _MOST_HELD, _MOST_HELD_BYTES = 100, 2**27
+_MOST_NOTES = 3
 
 
 class Runner:
@@ -63,6 +65,11 @@ class Survey:
     peaks: dict[Value, float]  # the least that the greatest value of a row was
     held: list[Sample]  # a bounded number, drawn evenly from all
     notes: tuple[str, ...]
+    progress: bool
+
+    def passing(self, description: str, stride: int = 1) -> Iterable[Sample]:
+        held = self.held[::stride]
+        return with_progress(held, description, len(held)) if self.progress else held
 
 
 def survey(probe: Probe, samples: Samples, logits: Sequence[Value]) -> Survey:
@@ -87,8 +94,8 @@ def survey(probe: Probe, samples: Samples, logits: Sequence[Value]) -> Survey:
             held.append(sample)
         elif (place := rng.integers(count)) < len(held):
             held[place] = sample
-    notes = tuple(f"{name} makes the tensor '{x.name}' infinite" for x, name in infinite.items())
-    return Survey(count, extents, peaks, held, notes)
+    notes = [f"{name} makes the tensor '{x.name}' infinite" for x, name in infinite.items()]
+    return Survey(count, extents, peaks, held, tuple(notes[:_MOST_NOTES]), samples.progress)
 
 
 def thinned(array: Array, most: int, turn: int) -> tuple[Array, int]:
