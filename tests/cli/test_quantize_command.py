@@ -91,6 +91,12 @@ def test_options(quantize, words, dtype, said):
     assert nnkiln.load("out.tflite").inputs[0].dtype == dtype
 
 
+def test_the_size_includes_external_data(quantize):
+    onnx.save(onnx.load("float.onnx"), "split.onnx", save_as_external_data=True, location="w.bin")
+    report = quantize("--scheme", "float16", "--json", model="split.onnx").json()
+    assert report["source"]["bytes"] == Path("split.onnx").stat().st_size + WEIGHT.nbytes
+
+
 def test_steps_can_be_skipped(quantize):
     def tried(*words):
         return {each["step"] for each in quantize("data.npy", "--json", *words).json()["trials"]}

@@ -25,6 +25,7 @@ from nnkiln.input_files.fitting import Preparation
 from nnkiln.ir.types import Shape
 from nnkiln.quantization import METHODS, SCHEMES, STEPS, Trial, quantize
 from nnkiln.seeded import seeded_inputs
+from nnkiln.sources import noting_external
 from nnkiln.targets.machine import Options
 
 EXAMPLE = "nnkiln quantize mobilenet.onnx photos/ -o mobilenet.tflite --range -1,1 --layout nhwc"
@@ -87,7 +88,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     preparation = preparation_of(args)
-    source = api.load(args.model).for_signature(args.signature)
+    with noting_external() as external:
+        source = api.load(args.model).for_signature(args.signature)
+    source_bytes = args.model.stat().st_size + sum(part.length for part in set(external))
     format_name = _format_of(args.output, args.model)
     trials: list[Trial] = []
     with replacing(args.output) as file:
@@ -109,7 +112,7 @@ def execute(args: argparse.Namespace) -> int:
         check = _check(source, result, shapes, samples)
         file.write(data)
     report = {
-        "source": {"path": str(args.model), "bytes": args.model.stat().st_size},
+        "source": {"path": str(args.model), "bytes": source_bytes},
         "destination": {"path": str(args.output), "bytes": len(data)},
         "scheme": args.scheme,
         "inputs": list(map(_tensor, result.inputs)),
@@ -216,7 +219,7 @@ def _print_report(report: Report) -> None:
     say()
     if trials := [Trial(**fields) for fields in report["trials"]]:
         rows = [(x.step, f"{x.decibels:.1f} dB", "kept" if x.kept else "not kept") for x in trials]
-        print_table((f"tried on {counted(trials[0].samples, 'sample')}", "SNR", ""), rows, ["SNR"])
+        print_table(("tried", "SNR", ""), rows, ["SNR"])
         say()
     for line in report["notes"]:
         say(line)

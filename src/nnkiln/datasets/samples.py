@@ -166,7 +166,7 @@ def _opener(source: object) -> Callable[[Sequence[TensorInfo], Notes], Records]:
     if isinstance(source, np.ndarray | Mapping):
         arrays = _stacked(source if isinstance(source, Mapping) else {"": source})
         return lambda inputs, notes: open_stacks(Path("samples"), arrays, inputs, notes)
-    items = source() if callable(source) and not isinstance(source, Iterable) else source
+    items: Any = source() if callable(source) and not isinstance(source, Iterable) else source
     if isinstance(items, bytes) or not (
         isinstance(items, Iterable) or hasattr(items, "__getitem__")
     ):
