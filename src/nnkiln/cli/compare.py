@@ -110,7 +110,7 @@ def execute(args: argparse.Namespace) -> int:
         if page:
             from nnkiln.cli.pages import comparison_page
 
-            page.write(comparison_page(found.as_dict()).encode())
+            page.write(comparison_page(found.as_dict(), b, args.cpu[1]).encode())
     if found.is_random:
         note("no samples were given; random inputs say little about accuracy or clipping")
     for line in found.notes:
@@ -135,7 +135,7 @@ def _shapes(a: Model, b: Model, given: Sequence[tuple[str, Shape]]) -> dict[str,
     for model in (a, b):
         own = [each for each in given if (each[0] in only_b) == (model is b)]
         shaped = zip(model.inputs, options.shaped_inputs(model, own), strict=True)
-        shapes |= {new.name: new.shape for old, new in shaped if new is not old}
+        shapes |= {new.name: new.shape for old, new in shaped if new != old}
     return shapes
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import os
 from collections.abc import Sequence
 
 from nnkiln import api
@@ -27,7 +28,8 @@ def arena_of(
         return actions
 
     graph = api.graph_at(model, "optimized", rounding=rounding, shapes=shapes)
-    image = native.build_image(graph, processors.runnable(cpu), instrument=watch)
+    processor = processors.runnable(cpu or os.environ.get("NNKILN_CPU") or None)
+    image = native.build_image(graph, processor, instrument=watch)
     lifetimes, (offsets, _) = linking.arena_lifetimes(actions), linking.arena_offsets(actions)
     # Branches and loops are steps of a lifetime too, but no kernels.
     steps = enumerate(action for action, _ in linking.in_order(actions))

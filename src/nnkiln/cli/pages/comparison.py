@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-import os
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,7 @@ from nnkiln.layers.lowering import Remainder, lower_stage
 
 Report = dict[str, Any]
 
+_INPUT = "INPUT"
 _ERROR = "The root mean square of B - A over that of A"
 _MEASURES = [
     Measure("own", "Own error", "share", f"{_ERROR}, when each layer is given A's values."),
@@ -26,38 +30,38 @@ _MEASURES = [
 ]
 
 
-def comparison_page(
-    report: Report, model: api.Model | None = None, shapes: Shapes | None = None
-) -> str:
+def comparison_page(report: Report, model: api.Model | None = None, cpu: str | None = None) -> str:
     """`report` is what `compare --json` prints. B as `model` adds scales, options and the arena."""
     notices = [Notice("Notes", report["notes"])] if report["notes"] else []
+    rows = [row for row in report["layers"] if row["counterpart"] is not None]
     outline, arena = _outline_in(report), None
-    places = list(range(len(outline.layers)))
-    if model and (in_file := _outline_in_file(report, model, shapes)):
-        outline, places = in_file
+    layers = {row["index"]: outline.layers[row["index"]] for row in rows}
+    if model:
+        rounding, shapes = report["b"]["rounding"], _input_shapes(report, model)
+        in_file = _with_inputs(_outline_in_file(model, shapes, rounding))
+        found = {layer.id.rpartition(":")[2]: layer for layer in in_file.layers if not layer.graph}
+        # Converting from ONNX may make layers that stand for none of the file's.
+        if all(layer.id in found for layer in layers.values()):
+            outline, layers = in_file, {index: found[x.id] for index, x in layers.items()}
         try:
-            cpu = os.environ.get("NNKILN_CPU") or None
-            arena = arena_of(model, outline, shapes, cpu, report["b"]["rounding"])
+            arena = arena_of(model, outline, shapes, cpu, rounding) if shapes is not None else None
         except Error as error:
             notices.append(Notice("The arena is unknown", [str(error)]))
-    _enter_errors(report, [outline.layers[place] for place in places])
+    _enter_errors(rows, report["ranking"], layers)
 
     a, b = report["a"], report["b"]
     samples = counted(report["samples"], "random sample" if report["is_random"] else "sample")
     subtitle = f"B on {_engine(b)}, against A: {Path(a['name']).name} on {_engine(a)}; {samples}"
-    first = report["first_difference"]
+    labels: dict[int | None, str] = {index: f"{x.id} {x.op}" for index, x in layers.items()}
     errors = [output["difference"]["error"] for output in report["outputs"]]
     verdict = {None: None, True: "met", False: "exceeded"}[report["is_within"]]
     facts = [
         Fact("Output error", max(errors, default=None), "share"),
-        Fact(f"Tolerance {report['tolerance']}", verdict, "text"),
+        Fact(f"Tolerance of {100 * (report['tolerance'] or 0):.3g}%", verdict, "text"),
         Fact("Accuracy of A", a["accuracy"], "share"),
         Fact("Accuracy of B", b["accuracy"], "share"),
-        Fact("First difference", None if first is None else _label(outline, places[first]), "text"),
-        *(
-            Fact("Most own error", _label(outline, places[x]), "text")
-            for x in report["ranking"][:1]
-        ),
+        Fact("First difference", labels.get(report["first_difference"]), "text"),
+        Fact("Most own error", labels.get(next(iter(report["ranking"]), None)), "text"),
     ]
     return render(Page(Path(b["name"]).name, subtitle, facts, notices, outline, _MEASURES, arena))
 
@@ -66,62 +70,70 @@ def _engine(side: Report) -> str:
     return f"{side['target']} ({side['rounding']} rounding)"
 
 
-def _label(outline: Outline, position: int) -> str:
-    return f"{outline.layers[position].id} {outline.layers[position].op}"
-
-
 def _outline_in(report: Report) -> Outline:
     """Each layer with one result, which has the layer's own position."""
-    layers, tensors = [], []
+    layers, tensors, inputs = [], [], itertools.count()
     for row in report["layers"]:
-        number = row["index"] if row["node"] is None else row["node"]
-        layers.append(
-            Layer(str(number), row["operator"], row["name"], row["inputs"], [row["index"]])
-        )
+        number = f"({row['index']})" if row["node"] is None else str(row["node"])
+        number = f"in{next(inputs)}" if row["operator"] == _INPUT else number
+        layers.append(Layer(number, row["operator"], row["name"], row["inputs"], [row["index"]]))
         tensors.append(Tensor(row["name"], row["dtype"] + shape_text(row["shape"])))
     names = {output["name"] for output in report["outputs"]}
     outputs = [position for position, tensor in enumerate(tensors) if tensor.name in names]
     return Outline([Subgraph("main", [], outputs)], layers, tensors)
 
 
-def _outline_in_file(
-    report: Report, model: api.Model, shapes: Shapes | None
-) -> tuple[Outline, list[int]] | None:
-    """With the position of each of the report's layers. None if a compared one is not there."""
-    types = {}
-    if model.format == "onnx":
-        sizes = [(shapes or {}).get(tensor.name, tensor.shape) for tensor in model.inputs]
-        types = lower_stage(Remainder(model.graph), sizes, (), report["b"]["rounding"]).types
-    outline = outline_of(model.graph, types)
-    positions = outline.positions()
-    ids = [str(row["node"]) for row in report["layers"]]
-    return (outline, [positions[x] for x in ids]) if positions.keys() >= set(ids) else None
+def _input_shapes(report: Report, model: api.Model) -> Shapes | None:
+    """Those that were compared. None if sizes are free and the report does not settle them."""
+    shapes = [tuple(row["shape"]) for row in report["layers"] if row["operator"] == _INPUT]
+    if len(shapes) != len(model.inputs):
+        return None if any(x.free_axes or x.is_open for x in model.inputs) else {}
+    pairs = zip(model.inputs, shapes, strict=True)
+    return {x.name: shape for x, shape in pairs if x.is_open or shape != x.shape}
 
 
-def _enter_errors(report: Report, layers: list[Layer]) -> None:
+def _outline_in_file(model: api.Model, shapes: Shapes | None, rounding: str) -> Outline:
+    if model.format != "onnx" or shapes is None:
+        return outline_of(model.graph, {})
+    sizes = [shapes.get(tensor.name, tensor.shape) for tensor in model.inputs]
+    return outline_of(model.graph, lower_stage(Remainder(model.graph), sizes, (), rounding).types)
+
+
+def _with_inputs(outline: Outline) -> Outline:
+    """The inputs become layers, because quantising them has an error too."""
+    main, *others = outline.graphs
+    inputs = [
+        Layer(f"in{number}", _INPUT, outline.tensors[x].name, [], [x])
+        for number, x in enumerate(main.inputs)
+    ]
+    return Outline([replace(main, inputs=[]), *others], inputs + outline.layers, outline.tensors)
+
+
+def _enter_errors(rows: list[Report], ranking: list[int], layers: Mapping[int, Layer]) -> None:
     """An operator of the file that became several layers shows the one with most own error."""
-    ranks = {index: rank for rank, index in enumerate(report["ranking"], 1)}
-    pairs = zip(report["layers"], layers, strict=True)
-    for row, layer in sorted(pairs, key=lambda x: ranks.get(x[0]["index"], len(layers) + 1)):
-        if layer.values or row["counterpart"] is None:
+    ranks = {index: rank for rank, index in enumerate(ranking, 1)}
+    for row in sorted(rows, key=lambda row: ranks.get(row["index"], math.inf)):
+        layer = layers[row["index"]]
+        if layer.values:
             continue
-        if row["remedy"]:
-            layer.notes.append(("Remedy", row["remedy"]))
-        if row["index"] in ranks:
-            layer.notes.append(("Rank", f"{ranks[row['index']]} of {len(ranks)}"))
+        layer.remedy = row["remedy"]
+        layer.values |= {key: row[key]["error"] for key in ("own", "accumulated") if row[key]}
         if row["clipped"] is not None:
             layer.values["clipped"] = row["clipped"]
-        for key in ("own", "accumulated"):
-            if row[key]:
-                layer.values[key] = row[key]["error"]
-                layer.notes.append((key.capitalize(), _difference_text(row[key])))
-        factors = ", with its channels' factors undone" * row["rescaled"]
-        layer.notes.append(("In A", row["counterpart"] + factors))
+        if row["index"] in ranks:
+            layer.notes.append(("Rank", f"{ranks[row['index']]} of {len(ranks)}"))
+        layer.notes += _notes_on(row)
 
 
-def _difference_text(difference: Report) -> str:
-    parts = [] if difference["snr_db"] is None else [f"{difference['snr_db']:.1f} dB"]
-    parts.append(f"at most {difference['largest']:.3g} apart")
-    if difference["non_finite"]:
-        parts.append(f"{counted(difference['non_finite'], 'value')} not finite")
-    return ", ".join(parts)
+def _notes_on(row: Report) -> Iterator[tuple[str, str]]:
+    for key, title in (("own", "Own SNR"), ("accumulated", "SNR")):
+        if row[key] and row[key]["snr_db"] is not None:
+            yield title, f"{row[key]['snr_db']:.1f} dB"
+    if difference := row["accumulated"]:
+        yield "Largest difference", f"{difference['largest']:.3g}"
+        if difference["non_finite"]:
+            yield "Not finite", counted(difference["non_finite"], "value")
+    if row["rescaled"]:
+        yield "Channels", "rescaled to A's"
+    if row["counterpart"] not in ("", row["name"]):
+        yield "In A", row["counterpart"]

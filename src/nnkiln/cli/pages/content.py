@@ -16,7 +16,7 @@ class Tensor:
     about: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Layer:
     """Tensors, graphs and layers refer to each other by their positions in the `Outline`."""
 
@@ -31,6 +31,7 @@ class Layer:
     calls: list[tuple[str, int]] = field(default_factory=list)  # a role, and the graph that has it
     values: dict[str, float] = field(default_factory=dict)  # by the key of a measure
     notes: list[tuple[str, str]] = field(default_factory=list)
+    remedy: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

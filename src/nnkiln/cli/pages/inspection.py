@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import platform
 import re
 from collections.abc import Mapping
@@ -61,8 +60,7 @@ def inspection_page(
                 Notice("The arena is unknown", [f"Shapes depend on data from {stop} on"])
             )
         else:
-            cpu = args.cpu or os.environ.get("NNKILN_CPU") or None
-            arena = arena_of(model, outline, shapes, cpu, args.rounding)
+            arena = arena_of(model, outline, shapes, args.cpu, args.rounding)
         if not args.no_timing:
             fixed = {"threads": 1, "seconds": _PROFILING_SECONDS, "strict": False, "trace": None}
             try:

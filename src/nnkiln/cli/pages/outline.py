@@ -21,8 +21,15 @@ def outline_of(main: Graph, types: Mapping[Value, TensorType]) -> Outline:
     positions: dict[Value, int] = {}
     constants: set[Value] = set()
 
+    # A reader may add a node of its own, to give the outputs their declared types.
+    added = (x for graph in graphs for x in graph.nodes if x.op == "identity" and not x.origin)
+    originals = {y: x for node in added for x, y in zip(node.inputs, node.outputs, strict=True)}
+    declared = {x: y.type for y, x in originals.items() if x.dtype == UNKNOWN}
+    types = {**declared, **types}
+
     def placed(values: Sequence[Value]) -> list[int]:
-        return [positions.setdefault(x, len(positions)) for x in values if x is not ABSENT]
+        present = (originals.get(x, x) for x in values if x is not ABSENT)
+        return [positions.setdefault(x, len(positions)) for x in present]
 
     subgraphs, layers = [], []
     for graph, number in graphs.items():
@@ -108,10 +115,10 @@ def _tensor(value: Value, tensor: TensorType, is_computed_constant: bool) -> Ten
 
 
 def _scales(quantization: Quantization) -> Iterator[str]:
-    scales, zero_points = _span(quantization.scales), _span(quantization.zero_points)
-    yield f"scale {scales}, zero point {zero_points}"
+    yield f"scale {_span(quantization.scales)}"
+    yield f"zero point {_span(quantization.zero_points)}"
     if quantization.per_channel:
-        yield f"for each of {len(quantization.scales):,} channels on axis {quantization.axis}"
+        yield f"{len(quantization.scales):,} channels on axis {quantization.axis}"
 
 
 def _span(numbers: Sequence[float]) -> str:

@@ -35,11 +35,13 @@ function startBars() {
       svg("path", { class: "bar", d: bars.join("") }),
       svg("path", { class: "bar selected", d: bars[chosen] ?? "" }),
     );
-    const most = formatted(measure.most ?? 0, measure.unit);
+    const most = formatted(measure.most || null, measure.unit);
     const grouping = size > 1 ? ` A bar is the greatest of ${size} layers.` : "";
     byId("bars-title").textContent = `${measure.title} by layer`;
     byId("bars-top").textContent = byId("legend-most").textContent = most;
-    byId("bars-caption").textContent = measure.caption + grouping;
+    byId("bars-caption").textContent = measure.most
+      ? measure.caption + grouping
+      : "It is zero or unknown for every layer.";
   }
 
   if (count) onPick(chart, count, (bar) => select(hottest(bar)));
@@ -57,7 +59,13 @@ function startArena() {
   const count = kernels.length;
   const outline = ({ first, last, offset, bytes: size }) =>
     box(first / count, (last + 1) / count, offset / bytes, (offset + size) / bytes);
-  const steps = kernels.map((kernel, n) => `V${1 - kernel.alive / bytes}H${(n + 1) / count}`);
+  // Where kernels are too many to tell apart, the line follows the greatest of each few.
+  const size = count > MOST_BARS ? Math.ceil((3 * count) / MOST_BARS) : 1;
+  const steps = Array.from({ length: Math.ceil(count / size) }, (_, n) => {
+    const most = greatest(kernels.slice(n * size, (n + 1) * size).map((kernel) => kernel.alive));
+    return `V${1 - most / bytes}H${Math.min(1, ((n + 1) * size) / count)}`;
+  });
+  chart.classList.toggle("dense", size > 1);
   const [band, alive] = [svg("path", { class: "band" }), svg("path", { class: "buffer selected" })];
   chart.append(
     band,

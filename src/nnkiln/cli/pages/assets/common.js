@@ -32,9 +32,9 @@ const FORMATS = {
   count: (value) => inUnits(value, [[1e9, "G"], [1e6, "M"], [1e3, "k"], [1, ""]]),
   bytes: (value) => inUnits(value, [[2 ** 30, "GiB"], [2 ** 20, "MiB"], [1024, "KiB"], [1, "B"]]),
   seconds: (value) => inUnits(value, [[1, "s"], [1e-3, "ms"], [1e-6, "\u00b5s"]]),
-  share: (value) => `${Number((100 * value).toPrecision(3)).toLocaleString("en", SHARE_DIGITS)}%`,
+  share: (value) =>
+    value && value < 1e-4 ? value.toExponential(1) : `${Number((100 * value).toPrecision(3))}%`,
 };
-const SHARE_DIGITS = { maximumFractionDigits: 6 };
 
 function formatted(value, unit) {
   return value === null || value === undefined ? "" : FORMATS[unit](value);

@@ -17,7 +17,7 @@ function layerLink(layer) {
 }
 
 function pairs(entries) {
-  const rows = entries.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]);
+  const rows = entries.map(([name, x]) => html("div", {}, html("dt", {}, name), html("dd", {}, x)));
   return entries.length ? [html("dl", {}, rows)] : [];
 }
 
@@ -47,11 +47,13 @@ function layerDetails(layer) {
     const first = page.layers.find((other) => other.graph === graph && !other.constant);
     return [role, first ? layerLink(first) : page.graphs[graph].name];
   });
+  const options = [...called, ...layer.options].map(([name, x]) => [name.replaceAll("_", " "), x]);
   return [
-    section("Figures", pairs([...layer.notes, ...figures])),
+    layer.remedy && html("p", { class: "remedy" }, html("b", {}, "Remedy: "), layer.remedy),
+    section("Figures", pairs([...figures, ...layer.notes])),
     section("Inputs", listOf(tensors(layer.inputs), input)),
     section("Outputs", listOf(tensors(layer.outputs), output)),
-    section("Options", pairs([...called, ...layer.options])),
+    section("Options", pairs(options)),
   ];
 }
 
@@ -66,8 +68,9 @@ function kernelDetails(step) {
       html("p", {}, `at ${offset.toLocaleString("en")}, ${span(first + 1, last + 1)}`),
     );
   const alive = aliveAt(step).sort((a, b) => b.bytes - a.bytes);
-  const title = `Alive at kernel ${step + 1} (${kernels[step].kind})`;
-  return section(title, alive.length ? listOf(alive, buffer) : ["Nothing in the arena."]);
+  const title = `Alive at kernel ${step + 1}`;
+  const kind = pairs([["Kind", kernels[step].kind]]);
+  return section(title, [...kind, ...listOf(alive, buffer)]);
 }
 
 function startDetails() {

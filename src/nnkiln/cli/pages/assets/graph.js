@@ -148,7 +148,16 @@ function startGraph() {
     view.x += right / view.zoom;
     view.y += down / view.zoom;
     view.zoom = clamp(view.zoom * factor, LEAST_ZOOM, MOST_ZOOM);
-    pan(-right, -down);
+    view.x -= right / view.zoom;
+    view.y -= down / view.zoom;
+    settle();
+  }
+
+  // Leaves no empty space above the first row, nor below the last if the rows fill the frame.
+  function settle() {
+    const reach = frame.clientHeight / 2 / view.zoom - (ROW_PITCH + MARGIN) / 2;
+    view.y = clamp(view.y, reach, (diagram.rows.length - 1) * ROW_PITCH - reach);
+    draw();
   }
 
   // Shows it all, or else its beginning at the `least` zoom.
@@ -163,8 +172,8 @@ function startGraph() {
     const room = Math.max(0, frame.clientWidth / view.zoom - NODE_WIDTH - MARGIN) / 2;
     const first = diagram.rows[0]?.[0].x ?? 0;
     view.x = clamp(left + span / 2, first - room, first + room);
-    view.y = (Math.min(height, frame.clientHeight / view.zoom) - ROW_PITCH - MARGIN) / 2;
-    draw();
+    view.y = -Infinity;
+    settle();
   }
 
   function show(number) {
@@ -182,8 +191,9 @@ function startGraph() {
       !node ||
       (Math.abs(node.x - view.x) <= (right - left - node.width) / 2 &&
         Math.abs(node.y - view.y) <= (bottom - top - NODE_HEIGHT) / 2);
-    if (!shows) Object.assign(view, { x: node.x, y: node.y });
-    draw();
+    if (shows) return draw();
+    Object.assign(view, { x: node.x, y: node.y });
+    settle();
   }
 
   function walk(candidates) {

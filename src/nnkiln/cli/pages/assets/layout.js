@@ -8,6 +8,7 @@ const NODE_HEIGHT = 40;
 const NODE_GAP = 20;
 const LANE_GAP = 12;
 const MOST_WAYPOINTS = 60000; // their number can grow with the square of the nodes'
+const MOST_ITEMS_RETRIED = 20000;
 const SWEEPS = 8;
 const RELAXATIONS = 24;
 
@@ -16,7 +17,7 @@ const RELAXATIONS = 24;
 function layOut(nodes) {
   assignRows(nodes);
   const rows = connect(nodes);
-  reduceCrossings(rows);
+  sections(rows).forEach(reduceCrossings);
   placeColumns(rows, alignColumns(rows));
   return rows;
 }
@@ -62,38 +63,62 @@ function connect(nodes) {
     }
     node.lane.forEach((waypoint, passed) => join(chain[passed], waypoint));
   }
-  // Depth first, so that a branch starts out in one piece.
-  const pending = nodes.filter((node) => !node.above.length).reverse();
-  while (pending.length) {
-    const item = pending.pop();
-    if (item.order !== undefined) continue;
-    item.order = rows[item.row].push(item) - 1;
-    for (const lower of item.below.toReversed()) pending.push(lower);
-  }
+  for (const item of nodes.flatMap((node) => [node, ...node.lane])) rows[item.row].push(item);
   return rows;
 }
 
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 const renumber = (row) => row.forEach((item, order) => (item.order = order));
 
-// Sweeps down and up, sorting each row by where its neighbours lie, and keeps the best order.
-function reduceCrossings(rows) {
-  let best = { crossings: countCrossings(rows), rows: rows.map((row) => [...row]) };
-  for (let sweep = 0; sweep < SWEEPS && best.crossings; sweep++) {
-    const side = sweep % 2 ? "above" : "below";
-    for (const row of sweep % 2 ? rows : rows.toReversed()) {
-      const pulled = row.filter((item) => item[side].length);
-      const places = pulled.map((item) => item.order);
-      for (const item of pulled) item.pull = mean(item[side].map((x) => x.order));
-      // Ties are broken the other way every second round, to leave a local minimum.
-      if (sweep % 4 >= 2) pulled.reverse();
-      pulled.sort((a, b) => a.pull - b.pull).forEach((item, n) => (row[places[n]] = item));
-      renumber(row);
-    }
-    const crossings = countCrossings(rows);
-    if (crossings < best.crossings) best = { crossings, rows: rows.map((row) => [...row]) };
+// A row of one item cuts the graph in two, and each part can be ordered by itself.
+function sections(rows) {
+  const found = [[]];
+  for (const row of rows) {
+    found.at(-1).push(row);
+    if (row.length === 1) found.push([row]);
   }
-  best.rows.forEach((row, number) => renumber((rows[number] = row)));
+  return found;
+}
+
+// Orders the rows as a depth-first walk meets their items, so that a branch is in one piece.
+function walkOrder(rows, towards, mirrored) {
+  const [items, met] = [rows.flat(), new Map()];
+  const inside = new Set(items);
+  const pending = towards === "above" ? items : items.reverse();
+  while (pending.length) {
+    const item = pending.pop();
+    if (met.has(item) || !inside.has(item)) continue;
+    met.set(item, met.size);
+    for (const next of mirrored ? item[towards] : item[towards].toReversed()) pending.push(next);
+  }
+  for (const row of rows) renumber(row.sort((a, b) => met.get(a) - met.get(b)));
+}
+
+// Sorts each row by where its neighbours in the row before lie.
+function sweep(rows, side, swapsTies) {
+  for (const row of (side === "above" ? rows : rows.toReversed()).slice(1)) {
+    const pulled = row.filter((item) => item[side].length);
+    const places = pulled.map((item) => item.order);
+    for (const item of pulled) item.pull = mean(item[side].map((x) => x.order));
+    if (swapsTies) pulled.reverse();
+    pulled.sort((a, b) => a.pull - b.pull).forEach((item, n) => (row[places[n]] = item));
+    renumber(row);
+  }
+}
+
+// Sweeps up and down from each of several first orders, and keeps the best order that it meets.
+function reduceCrossings(rows) {
+  let best = { crossings: Infinity };
+  const starts = [["below", false], ["above", false], ["above", true], ["below", true]];
+  for (const start of starts.slice(0, rows.flat().length > MOST_ITEMS_RETRIED ? 1 : undefined)) {
+    for (let round = 0; round <= SWEEPS && best.crossings; round++) {
+      if (round) sweep(rows, round % 2 ? "below" : "above", round % 4 === 3);
+      else walkOrder(rows, ...start);
+      const crossings = countCrossings(rows);
+      if (crossings < best.crossings) best = { crossings, rows: rows.map((row) => [...row]) };
+    }
+  }
+  rows.forEach((row, number) => renumber(Object.assign(row, best.rows[number])));
 }
 
 // Two edges cross if their lower ends are out of order. A Fenwick tree counts those pairs.

@@ -20,9 +20,15 @@ function startControls() {
     change({ measure: page.measures[chooser.selectedIndex] }),
   );
   observe(["measure"], () => (chooser.selectedIndex = page.measures.indexOf(state.measure)));
+  const widen = (isWide) => {
+    document.querySelector("main").classList.toggle("wide", isWide);
+    byId("widen").ariaPressed = isWide;
+  };
+  byId("widen").addEventListener("click", () => widen(byId("widen").ariaPressed === "false"));
   document.addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === byId("filter")) return;
     event.preventDefault();
+    widen(false);
     byId("filter").focus();
   });
 }

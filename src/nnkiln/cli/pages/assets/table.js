@@ -12,7 +12,7 @@ const COLUMNS = [
   textColumn("Result", "minmax(11em, 1fr)", (layer) => layer.result?.type ?? ""),
   ...page.measures.map((measure) => ({
     title: measure.title,
-    width: `${Math.max(6.4, 0.55 * measure.title.length + 2.4)}em`,
+    width: `${Math.max(6.8, 0.55 * measure.title.length + 2.4)}em`,
     text: (layer) => formatted(layer.values[measure.key], measure.unit),
     order: (layer) => valueOf(layer, measure) ?? -1,
     measure,
@@ -123,7 +123,10 @@ function startTable() {
   });
   onKeys(filter, { Enter: enter, ArrowDown: enter });
   filter.addEventListener("input", () => change({ matches: matching(filter.value) }));
-  table.style.setProperty("--columns", COLUMNS.map((column) => column.width).join(" "));
+  const widths = COLUMNS.map((column) => column.width);
+  table.style.setProperty("--columns", widths.join(" "));
+  // A narrow window has no room for names and results.
+  table.style.setProperty("--few-columns", widths.toSpliced(2, 2).join(" "));
   table.addEventListener("scroll", draw);
   byId("headings").append(...headings);
   observe(["matches"], list);
