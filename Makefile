@@ -5,8 +5,8 @@ OUTSIDE := .conformance
 MODELS ?= $(wildcard ../shared/models $(HOME)/.cache/nnkiln-yardstick)
 
 .PHONY: demo test lint format docs clean benchmark benchmark-scaling
-.PHONY: benchmark-microcontrollers conformance-devices conformance-builds
-.PHONY: conformance conformance-circle conformance-tosa conformance-models conformance-vulkan
+.PHONY: benchmark-microcontrollers benchmark-quantization conformance-devices conformance-builds
+.PHONY: conformance conformance-quantize conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing conformance-graphs
 
@@ -40,10 +40,13 @@ benchmark-scaling: $(VENV)/has-benchmark
 benchmark-microcontrollers: $(VENV)/has-test
 	$(BIN)/python benchmarks/microcontrollers.py $(OPTIONS)
 
+benchmark-quantization: $(VENV)/has-test $(OUTSIDE)/quantizer/ready
+	$(BIN)/python benchmarks/quantization.py $(MODELS)
+
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
 	conformance-ascend-checker conformance-onnx conformance-onnx-convert conformance-graphs \
-	conformance-devices conformance-builds
+	conformance-devices conformance-builds conformance-quantize
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -56,6 +59,9 @@ benchmark-kmodel: $(VENV)/has-nnkiln $(OUTSIDE)/nncase-1.4/ready $(OUTSIDE)/nnca
 
 conformance-models: $(VENV)/has-test $(OUTSIDE)/tools/ready $(OUTSIDE)/vela/ready
 	$(BIN)/python conformance/tosa_models.py
+
+conformance-quantize: $(VENV)/has-test $(OUTSIDE)/vela/ready
+	$(BIN)/python conformance/quantized_models.py
 
 conformance-vulkan: $(VENV)/has-test $(OUTSIDE)/cts/ready $(OUTSIDE)/vulkan/ready
 	$(BIN)/python conformance/vulkan.py
@@ -111,6 +117,7 @@ $(VENV)/has-%: pyproject.toml | $(BIN)/python
 # Each outside tool pins its own dependencies, and so gets an environment of its own.
 PACKAGES_onert := -e ".[conformance]"
 PACKAGES_pypto := pypto==0.2.0 torch==2.13.0 numpy
+PACKAGES_quantizer := ai-edge-quantizer==0.10.0 ai-edge-litert==2.3.0
 PACKAGES_vela := ethos-u-vela==5.2.0
 PACKAGES_tools := tosa-tools==2026.11.0 ai-ml-sdk-vgf-library==0.11.0 \
 	ai-ml-sdk-scenario-runner==0.11.0 ai-ml-emulation-layer-for-vulkan==0.11.0

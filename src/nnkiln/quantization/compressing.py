@@ -67,6 +67,10 @@ class _Compressor(NodeMaker):
             return "some of them are computed"
         if node.op == "CONV_2D" and node.inputs[0].shape[-1:] != node.inputs[1].shape[-1:]:
             return "its hybrid kernel has no groups"
+        if node.op == "BATCH_MATMUL" and len(node.inputs[0].shape) > 3:
+            return "LiteRT's hybrid kernel confuses the scales of several batch axes"
+        if node.attrs.get("weights_format", "DEFAULT") != "DEFAULT":
+            return "they are shuffled"
         if not all(np.isfinite(np.asarray(x.data)).all() for x in stored.values()):
             return "some of them are not finite"
         product = RULES[node.op].product if hybrid.per_channel else None

@@ -104,7 +104,10 @@ def _decided(plan: Plan) -> Plan:
             obstacle: str | None = "it is named in keep"
         elif not variables.isdisjoint(node.inputs) and node.op in RULES:
             obstacle = "it reads a variable tensor"
-        elif any(x not in padded and x in plan.unbounded for x in (*node.inputs, *node.outputs)):
+        elif any(
+            precisions.get(padded[x]) == FLOAT32 if x in padded else x in plan.unbounded
+            for x in (*node.inputs, *node.outputs)
+        ):
             obstacle = _UNBOUNDED
         else:
             obstacle = _obstacle(node, wanted)
@@ -164,11 +167,11 @@ def _islands(plan: Plan, precisions: Mapping[Node, DType]) -> dict[Node, DType]:
     return raised
 
 
-def _padded_for_pools(graph: Graph) -> set[Value]:
+def _padded_for_pools(graph: Graph) -> dict[Value, Node]:
     """A maximum's input is padded with the least float, which may saturate to the least integer."""
     readers = graph.consumers()
     return {
-        node.output
+        node.output: node
         for node in graph.nodes
         if node.op == "PADV2"
         and node.output not in graph.outputs

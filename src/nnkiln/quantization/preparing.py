@@ -9,12 +9,14 @@ import numpy as np
 from nnkiln.compiled import Shapes
 from nnkiln.errors import UnsupportedError, naming
 from nnkiln.ir.graph import Graph, Node, Value, constant
-from nnkiln.ir.types import FLOAT32, INT8, is_integer
+from nnkiln.ir.types import FLOAT32, INT8, INT32, is_integer
 from nnkiln.layers import rewrites
+from nnkiln.layers.products.transposed import mediapipe_options
 from nnkiln.layers.rewrites.editing import Editor, Rules, map_graphs
 from nnkiln.layers.rewrites.inference import infer
 from nnkiln.model import Model
 from nnkiln.probing import as_layers
+from nnkiln.quantization.rewriting import entry_graph, integer_activation
 from nnkiln.quantization.rules import RULES
 
 _FORMATS = ("tflite", "circle", "onnx")
@@ -35,21 +37,15 @@ def float_layers(model: Model, shapes: Shapes | None = None) -> Model:
     layers = as_layers(model, shapes)
     with naming(model.name):
         module = map_graphs(layers.module, _with_plain_weights)
-        for graph in module.graphs():
-            _refuse_quantized(graph)
+        if held := integer_activation(entry_graph(replace(layers, module=module))):
+            raise UnsupportedError(
+                f"it is quantised already: '{held.name}' is {held.dtype.name}; "
+                "start from the float model"
+            )
         if any(_is_hybrid(node) for graph in layers.module.graphs() for node in graph.nodes):
             notes.append("some weights were integers already; the float model would do better")
         module = rewrites.optimize(rewrites.for_tflite(module))
     return replace(layers, module=module, notes=tuple(notes))
-
-
-def _refuse_quantized(graph: Graph) -> None:
-    computed = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
-    for x in computed:
-        if x.type.quantization and is_integer(x.dtype):
-            raise UnsupportedError(
-                f"it is quantised already: '{x.name}' is {x.dtype.name}; start from the float model"
-            )
 
 
 def _with_plain_weights(graph: Graph, is_called: bool) -> Graph:
@@ -98,6 +94,7 @@ def _as_float32(x: Value) -> Value:
 
 
 def _product(edit: Editor, node: Node, factor: Value) -> Value | None:
+    """MUL has a sound integer kernel, which DIV, NEG and SQUARE lack."""
     if node.output.dtype != FLOAT32:
         return None
     activation = node.attrs.get("fused_activation_function", "NONE")
@@ -113,10 +110,19 @@ def _division_as_product(edit: Editor, node: Node) -> Value | None:
     return _product(edit, node, constant(1 / divisor.data, FLOAT32, divisor.name))
 
 
+def _as_builtin(edit: Editor, node: Node) -> Value | None:
+    """MediaPipe's transposed convolution has only a float kernel."""
+    if node.attrs["custom_code"] != "Convolution2DTransposeBias" or node.output.type.free_axes:
+        return None
+    x, weights, bias = node.inputs
+    operands = (constant(node.output.shape, INT32), weights, x, bias)
+    return edit.op("TRANSPOSE_CONV", node.output.type, *operands, **mediapipe_options(node.attrs))
+
+
 _WEIGHTED = (*(op for op, rule in RULES.items() if rule.product), "BATCH_MATMUL")
-# MUL has a sound integer kernel, which the last three lack.
 _RULES: Rules = {
     **dict.fromkeys(_WEIGHTED, (_widen_weights,)),
+    "CUSTOM": (_as_builtin,),
     "DIV": (_division_as_product,),
     "NEG": (lambda edit, node: _product(edit, node, constant(-1, FLOAT32)),),
     "SQUARE": (lambda edit, node: _product(edit, node, node.inputs[0]),),

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Graph, Node, Origin, Value
-from nnkiln.ir.types import FLOAT32, INT16, DType, Quantization
+from nnkiln.ir.types import FLOAT32, INT16, DType, Quantization, is_integer
 from nnkiln.layers.rewrites.versions import with_version
 from nnkiln.model import Model
 from nnkiln.quantization import weights
@@ -60,8 +60,14 @@ def notes_on_other_signatures(model: Model) -> tuple[str, ...]:
     return tuple(
         f"signature '{key}' stays float: the samples are for another; quantise it by its name"
         for key, each in model.module.signatures.items()
-        if each.graph is not entry_graph(model)
+        if each.graph is not entry_graph(model) and not integer_activation(each.graph)
     )
+
+
+def integer_activation(graph: Graph) -> Value | None:
+    """The first tensor that is quantised and no constant."""
+    computed = (*graph.inputs, *(y for node in graph.nodes for y in node.outputs))
+    return next((x for x in computed if x.type.quantization and is_integer(x.dtype)), None)
 
 
 class _Rewriter:

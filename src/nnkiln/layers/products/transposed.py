@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import struct
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
@@ -50,18 +52,7 @@ def transpose_conv(
     note="MediaPipe's operator, with the output size that MediaPipe's kernel computes.",
 )
 def mediapipe_transpose_conv(layer: Layer, x: Operand, weights: Operand, bias: Operand) -> Value:
-    stored = layer.options.get("custom_options") or b""
-    if len(stored) < _MEDIAPIPE_OPTIONS.size:
-        raise GraphError(f"the options take {_MEDIAPIPE_OPTIONS.size} bytes, not {len(stored)}")
-    padding, stride_w, stride_h = _MEDIAPIPE_OPTIONS.unpack_from(stored)
-    if padding not in _MEDIAPIPE_PADDINGS:
-        raise GraphError(f"the padding is {padding}; it must be 1 (SAME) or 2 (VALID)")
-    options = {
-        "padding": _MEDIAPIPE_PADDINGS[padding],
-        "stride_h": stride_h,
-        "stride_w": stride_w,
-        "fused_activation_function": "NONE",
-    }
+    options = mediapipe_options(layer.options)
     layer = replace(layer, options=options)
     batch, *cells, _ = x.shape_of_rank(4)
     outputs, *taps, _ = weights.shape_of_rank(4)
@@ -71,6 +62,22 @@ def mediapipe_transpose_conv(layer: Layer, x: Operand, weights: Operand, bias: O
             last = min(last, (size - 1) % stride + 1)
         sizes.append((size - 1) * stride + last)
     return _transpose_conv(layer, (batch, *sizes, outputs), weights, x, bias)
+
+
+def mediapipe_options(custom: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the TRANSPOSE_CONV that does the same."""
+    stored = custom.get("custom_options") or b""
+    if len(stored) < _MEDIAPIPE_OPTIONS.size:
+        raise GraphError(f"the options take {_MEDIAPIPE_OPTIONS.size} bytes, not {len(stored)}")
+    padding, stride_w, stride_h = _MEDIAPIPE_OPTIONS.unpack_from(stored)
+    if padding not in _MEDIAPIPE_PADDINGS:
+        raise GraphError(f"the padding is {padding}; it must be 1 (SAME) or 2 (VALID)")
+    return {
+        "padding": _MEDIAPIPE_PADDINGS[padding],
+        "stride_h": stride_h,
+        "stride_w": stride_w,
+        "fused_activation_function": "NONE",
+    }
 
 
 @layer_op(
