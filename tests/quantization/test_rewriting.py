@@ -18,7 +18,7 @@ from support.float_layers import (
     weights,
 )
 from support.outside import shared
-from support.tflite_models import Signature, Subgraph, const, model
+from support.tflite_models import Operator, Signature, Subgraph, const, model
 
 
 def quantize(data, samples=None, **options):
@@ -211,6 +211,27 @@ def test_keep(keep, expected):
 def test_keep_explains_what_matches_nothing(keep, message):
     with pytest.raises(nnkiln.OptionError, match=message):
         quantize(three_convolutions(), keep=keep)
+
+
+def test_keep_speaks_of_an_onnx_model_in_its_own_terms():
+    path = shared("models/onnx_zoo_mnist_f32.onnx")
+    relu = [node for node in nnkiln.load(path).graph.nodes if node.op == "onnx.Relu"][1]
+    for keep in (relu.origin.index, relu.output.name):
+        quantized = quantize(path, keep=["Conv=int16", keep])
+        convolutions = [node for node in quantized.graph.nodes if node.op == "CONV_2D"]
+        assert [node.output.dtype.name for node in convolutions] == ["int16", "float32"]
+
+
+def test_the_transposed_convolution_of_mediapipe_becomes_the_builtin():
+    operands, result = [real(), weights(4, 2, 2, 8), weights(4)], real((1, 8, 12, 4))
+    options = np.array([1, 2, 2], "<i4").tobytes()
+    custom = {"custom_code": "Convolution2DTransposeBias", "custom_options": options}
+    data = model([Operator("CUSTOM", operands, [result], **custom)])
+    quantized = quantize(data)
+    assert ops(quantized) == ["QUANTIZE", "TRANSPOSE_CONV", "DEQUANTIZE"]
+    inputs = samples_for(data)[0]
+    expected = nnkiln.compile(data, target="reference")(*inputs)
+    engines.assert_same(expected, engines.litert(file_of(quantized), inputs), 0.02)
 
 
 @pytest.mark.parametrize("keep", [(), "CONV_2D", "CONV_2D=int16"])

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import TypeAlias
 
 from nnkiln.errors import OptionError
-from nnkiln.ir.graph import Node
+from nnkiln.ir.graph import Node, Value
 from nnkiln.ir.types import FLOAT32, INT16, DType
 from nnkiln.model import Model, check_choice
 from nnkiln.quantization.rules import floats
@@ -20,6 +20,18 @@ from nnkiln.quantization.rules import floats
 Keep: TypeAlias = str | int | Iterable[str | int] | Mapping[str | int, str]
 
 _PRECISIONS = {"float": FLOAT32, "int16": INT16}
+# In the spellings of TFLite and of ONNX.
+_ABSORBED = {
+    "ADD",
+    "SUB",
+    "MUL",
+    "DIV",
+    "BATCHNORMALIZATION",
+    "CLIP",
+    "RELU",
+    "RELU6",
+    "RELU_N1_TO_1",
+}
 _NUMBER = re.compile(r"(?:([0-9]{1,9}):)?([0-9]{1,9})")
 
 
@@ -29,29 +41,37 @@ def kept_nodes(source: Model, layers: Model, keep: Keep) -> dict[Node, DType]:
     Where several entries name one layer, the last wins.
     """
     before, after = _nodes(source), _nodes(layers)
+    producers = {y: node for node in before for y in node.outputs}
     kept: dict[Node, DType] = {}
     for name, precision in _entries(keep):
         named = _matching(name, [*before, *after])
         if not named:
             raise OptionError(f"keep: no layer matches {name!r}; {_advice(name, before)}")
-        # A fused layer has the origin of one of its parts, and the result of the last.
-        origins = {node.origin for node in named if node.origin}
-        results = {y.name for node in named for y in node.outputs if y.name}
         found = [
             node
-            for node in after
-            if node in named
-            or node.origin in origins
-            or any(y.name in results for y in node.outputs)
+            for each in named
+            for node in _successors(each, after, producers)
+            if floats((*node.inputs, *node.outputs))
         ]
-        found = [node for node in found if floats((*node.inputs, *node.outputs))]
         if not found:
             raise OptionError(
-                f"keep: {name!r} is {named[0].place}, which is folded into another layer or has no "
-                "floats to keep; name the layer that reads or makes its data"
+                f"keep: {name!r} is {named[0].place}, which is optimised away or has no floats to "
+                "keep; name the layer that reads or makes its data"
             )
         kept.update(dict.fromkeys(found, precision))
     return kept
+
+
+def _successors(node: Node, after: Sequence[Node], producers: Mapping[Value, Node]) -> list[Node]:
+    """What a node has become. A scale, a shift or a clamp may be part of the layer before it."""
+    while True:
+        found = [n for n in after if n is node or (node.origin and n.origin == node.origin)]
+        computed = [x for x in node.inputs if x.data is None]
+        if found or _types(node)[-1].upper() not in _ABSORBED or not computed:
+            return found
+        if computed[0] not in producers:
+            return []
+        node = producers[computed[0]]
 
 
 def _nodes(model: Model) -> list[Node]:

@@ -39,7 +39,7 @@ def float_layers(model: Model, shapes: Shapes | None = None) -> Model:
         module = map_graphs(layers.module, _with_plain_weights)
         if held := integer_activation(entry_graph(replace(layers, module=module))):
             raise UnsupportedError(
-                f"it is quantised already: '{held.name}' is {held.dtype.name}; "
+                f"it is quantised already, with {held.dtype.name} activations; "
                 "start from the float model"
             )
         if any(_is_hybrid(node) for graph in layers.module.graphs() for node in graph.nodes):
