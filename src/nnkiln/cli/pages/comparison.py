@@ -95,7 +95,7 @@ def _input_shapes(report: Report, model: api.Model) -> Shapes | None:
 def _outline_in_file(model: api.Model, shapes: Shapes | None, rounding: str) -> Outline:
     if model.format != "onnx" or shapes is None:
         return outline_of(model.graph, {})
-    sizes = [shapes.get(tensor.name, tensor.shape) for tensor in model.inputs]
+    sizes = [tuple(shapes.get(tensor.name, tensor.shape)) for tensor in model.inputs]
     return outline_of(model.graph, lower_stage(Remainder(model.graph), sizes, (), rounding).types)
 
 

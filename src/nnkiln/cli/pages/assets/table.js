@@ -4,9 +4,9 @@ const ROW_HEIGHT = 28; // as in the style sheet
 const SPARE_ROWS = 6;
 
 const textColumn = (title, width, text, order = text) => ({ title, width, text, order });
-const LONGEST_ID = greatest(page.layers.map((layer) => layer.id.length));
+const ID_WIDTH = 0.65 * Math.max(3, greatest(page.layers.map((layer) => layer.id.length))) + 1.4;
 const COLUMNS = [
-  textColumn("#", `${0.65 * Math.max(3, LONGEST_ID) + 1.4}em`, (layer) => layer.id, (layer) => layer.position),
+  textColumn("#", `${ID_WIDTH}em`, (layer) => layer.id, (layer) => layer.position),
   textColumn("Layer", "minmax(12.5em, 1fr)", (layer) => layer.op),
   textColumn("Name", "minmax(7em, 1.3fr)", (layer) => layer.name),
   textColumn("Result", "minmax(11em, 1fr)", (layer) => layer.result?.type ?? ""),
