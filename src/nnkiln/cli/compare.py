@@ -131,7 +131,7 @@ def _per_side(text: str) -> tuple[str | None, str | None]:
 
 def _shapes(a: Model, b: Model, given: Sequence[tuple[str, Shape]]) -> dict[str, Shape]:
     only_b = {x.name for x in b.inputs} - {x.name for x in a.inputs}
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for model in (a, b):
         own = [each for each in given if (each[0] in only_b) == (model is b)]
         shaped = zip(model.inputs, options.shaped_inputs(model, own), strict=True)

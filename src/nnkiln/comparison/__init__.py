@@ -7,6 +7,7 @@ import math
 import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from nnkiln.comparison.differences import as_tuple, severity
@@ -20,7 +21,7 @@ from nnkiln.datasets import Sample, SampleSource, open_samples, read_truth
 from nnkiln.errors import Error, OptionError, within
 from nnkiln.executable import Executable
 from nnkiln.ir.types import Array
-from nnkiln.model import Model, load
+from nnkiln.model import Model, load, settings_for
 from nnkiln.seeded import seeded_samples
 from nnkiln.sources import Source
 
@@ -86,8 +87,10 @@ def compare(
         notes.append(f"only the outputs are compared: {' '.join(str(error).split())}")
     for sample in itertools.chain([first], given):
         if reset or not outputs.count:
-            for each in (*wholes, *filter(None, [layerwise])):
-                each.reset()
+            for whole in wholes:
+                whole.reset()
+            if layerwise:
+                layerwise.reset()
         both = _for_both(sample.arrays, lead, inputs)
         with within(sample.name):
             outputs.add(*_results(wholes, both))
@@ -129,16 +132,28 @@ def _runners(
         if chosen["signature"][side] is not None:
             model = model.for_signature(chosen["signature"][side])
         usual = model.code.target if model.code and model.code.obstacle else "native"
-        own = {x.name: shapes[x.name] for x in model.inputs if shapes and x.name in shapes}
         target, rounding = chosen["target"][side] or usual, chosen["rounding"][side] or "litert"
-        runners.append(Runner(model, target, rounding, chosen["cpu"][side], own))
-    a, b = runners
-    if unknown := [name for name in shapes or {} if name not in {*a.shapes, *b.shapes}]:
-        raise OptionError(f"shapes names {unknown[0]!r}, which is an input of neither model")
+        runners.append(Runner(model, target, rounding, chosen["cpu"][side], {}))
+    a, b = _with_shapes(runners, shapes or {})
     a, b = a.shaped_like(b), b.shaped_like(a)
     a.require_sizes()
     b.require_sizes()
     return a, b
+
+
+def _with_shapes(runners: Sequence[Runner], shapes: Shapes) -> list[Runner]:
+    """Namesakes may differ in layout, so a shape goes only to those that it fits, if to any."""
+    own: list[dict[str, Any]] = [{} for _ in runners]
+    for name, shape in shapes.items():
+        named = {
+            i: x for i, each in enumerate(runners) for x in each.model.inputs if x.name == name
+        }
+        if not named:
+            raise OptionError(f"shapes names {name!r}, which is an input of neither model")
+        settings_for(runners[min(named)].model, "litert", {name: shape})  # checks its form
+        for side in [i for i, x in named.items() if x.accepts(tuple(shape))] or named:
+            own[side][name] = shape
+    return [replace(runner, shapes=each) for runner, each in zip(runners, own, strict=True)]
 
 
 def _for_each_side(option: str, value: PerSide) -> Sequence[Any]:

@@ -64,6 +64,8 @@ def _links(
         raise refusal("only numbers can be compared")
     positions = {x.name: i for i, x in enumerate(xs)}
     by_name = positions.keys() == {y.name for y in ys}
+    # Elsewhere, an output that has the right shape but is transposed is a fault.
+    may_turn = (a.model.format == "onnx") != (b.model.format == "onnx")
     links, free = [], list(range(len(xs)))
     for j, y in enumerate(ys):
         likely = sorted(free, key=lambda i: (xs[i].shape != y.shape, i != j))
@@ -72,6 +74,7 @@ def _links(
             Link(i, j, pair)
             for i in candidates
             for pair in possible_pairs(_value(xs[i]), _value(y), xs[i].shape, y.shape)
+            if may_turn or not pair.order or xs[i].shape != y.shape
         ]
         if not options:
             is_sized = any(_value(xs[i]).type.size == _value(y).type.size for i in candidates)

@@ -91,7 +91,7 @@ class Layerwise:
         starts = [replace(x.pair, a=first.inputs[x.a], b=second.inputs[x.b]) for x in inputs]
         ends = [replace(x.pair, a=first.outputs[x.a], b=second.outputs[x.b]) for x in outputs]
         ends = [x for x in ends if x.a in a.probe.values and x.b in b.probe.values]
-        pairs = with_channel_factors(a.probe, b.probe, match(a.probe, b.probe, starts, ends))
+        pairs = with_channel_factors(a.network, b.network, match(a.probe, b.probe, starts, ends))
         self._pairs = {pair.b: pair for pair in pairs}
         self._figures = {pair: _Figures() for pair in pairs}
         # B may hold one tensor of A several times, as before and after QUANTIZE.
@@ -121,7 +121,7 @@ class Layerwise:
 
     def add(self, sample_a: Sequence[Array], sample_b: Sequence[Array]) -> None:
         xs, ys = self._a.values(sample_a), self._b.values(sample_b)
-        given_a, given_b = {}, {}
+        given_a, given_b = dict[Value, Array](), dict[Value, Array]()
         for x, copies in self._copies.items():
             stored = xs[x]
             for pair in copies:

@@ -109,7 +109,7 @@ def _pairs_of_stages(a: Probe, b: Probe, first: Stage, second: Stage) -> Iterato
     }
     taken: dict[int, int] = {}
     # A clamp that this sample does not reach makes a tie, which the later version must win.
-    for (i, j), gap in sorted(reversed(gaps.items()), key=lambda item: item[1]):
+    for (i, j), gap in sorted(gaps.items(), key=lambda item: (item[1], -sum(item[0]))):
         # Two stages of layer ops have a tensor in common, however far apart its values are.
         is_credible = gap < _NEAR or not (taken or is_mixed)
         if is_credible and all((i - k) * (j - m) > 0 for k, m in taken.items()):
@@ -126,7 +126,10 @@ def _pairs_of_versions(
         likely = sorted(xs, key=lambda x: x.shape != y.shape)
         if options := list(_options(a, b, [xs[position]] if are_alike else likely, [y])):
             least = min(gap for gap, _ in options)
-            chosen.append(next(each for each in options if each[0] <= 1.5 * least + 0.02))
+            # Values that an earlier layer has ruined say nothing about the layout.
+            is_plain = least > _NEAR or (are_alike and xs[position].shape == y.shape)
+            near = (each for each in options if each[0] <= 1.5 * least + 0.02)
+            chosen.append(options[0] if is_plain else next(near))
     best = min((gap for gap, _ in chosen), default=0)
     # A tensor that was transposed and then flattened may have no counterpart.
     yield from (pair for gap, pair in chosen if are_alike or gap <= best + _NEAR)

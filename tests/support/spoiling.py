@@ -1,0 +1,82 @@
+"""Damages one layer of a quantised model, and leaves the rest as a quantiser would."""
+
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from nnkiln.ir.module import Module
+from support.outside import shared
+
+PRODUCTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_SAME_SCALE = ("AVERAGE_POOL_2D", "MAX_POOL_2D", "RESHAPE")
+
+
+def with_values(model, changed):
+    """The model in which each of these tensors is replaced."""
+
+    def swapped(values):
+        return tuple(changed.get(x, x) for x in values)
+
+    graph = model.graph
+    nodes = (replace(n, inputs=swapped(n.inputs), outputs=swapped(n.outputs)) for n in graph.nodes)
+    graph = replace(
+        graph, inputs=swapped(graph.inputs), nodes=tuple(nodes), outputs=swapped(graph.outputs)
+    )
+    return replace(model, module=Module(graph))
+
+
+def scrambled(model):
+    """Each tensor that an operator makes has the name of another."""
+    made = [y for node in model.graph.nodes for y in node.outputs]
+    names = np.random.default_rng(0).permutation([y.name for y in made]).tolist()
+    return with_values(model, {y: replace(y, name=n) for y, n in zip(made, names, strict=True)})
+
+
+def _times(x, factor):
+    scales = x.type.quantization
+    scales = replace(scales, scales=tuple(float(np.float32(s * factor)) for s in scales.scales))
+    return replace(x, type=replace(x.type, quantization=scales))
+
+
+def _output_scale(model, node, factor):
+    changed = {node.output: _times(node.output, factor)}
+    for reader in model.graph.nodes:
+        if reader.inputs and reader.inputs[0] in changed:
+            if reader.op in _SAME_SCALE:
+                changed[reader.output] = _times(reader.output, factor)
+            elif reader.op in PRODUCTS:
+                bias = reader.inputs[2]
+                data = np.clip(np.rint(bias.data / factor), -(2**30), 2**30).astype(bias.dtype)
+                changed[bias] = replace(_times(bias, factor), data=data)
+    return with_values(model, changed)
+
+
+def _weight_scale(model, node, factor):
+    return with_values(model, {x: _times(x, factor) for x in node.inputs[1:3]})
+
+
+# For each kind of damage: the operators that it applies to, how it is done, and the factor.
+DAMAGE = {
+    "coarse": ((*PRODUCTS, "ADD"), _output_scale, 32),
+    "clipping": ((*PRODUCTS, "ADD"), _output_scale, 1 / 16),
+    "weights": (PRODUCTS, _weight_scale, 2),
+}
+
+
+def spoilable(model, kind):
+    return [node.origin.index for node in model.graph.nodes if node.op in DAMAGE[kind][0]]
+
+
+def spoiled(model, index, kind):
+    _, damage, factor = DAMAGE[kind]
+    node = next(n for n in model.graph.nodes if n.origin.index == index and n.op in DAMAGE[kind][0])
+    return damage(model, node, factor)
+
+
+def photos(side, white):
+    """Whole photographs as one stack of float samples."""
+    names = ("astronaut", "cat", "coffee")
+    images = (Image.open(shared(f"models/inputs/photo_{name}.png")) for name in names)
+    pixels = np.stack([image.convert("RGB").resize((side, side)) for image in images])
+    return (pixels * (white / 255)).astype(np.float32)
