@@ -56,7 +56,7 @@ def match(a: Probe, b: Probe, inputs: Sequence[Pair], outputs: Sequence[Pair]) -
         for stage, partner in partners.items()
         for pair in _pairs_of_stages(a, b, partner, stage)
     }
-    found = {pair.b: pair for pair in outputs} | found | {pair.b: pair for pair in inputs}
+    found |= {pair.b: pair for pair in (*outputs, *inputs)}
     return [found[y] for y in b.values if y in found]
 
 
@@ -127,7 +127,8 @@ def _pairs_of_versions(
         if options := list(_options(a, b, [xs[position]] if are_alike else likely, [y])):
             least = min(gap for gap, _ in options)
             # Values that an earlier layer has ruined say nothing about the layout.
-            is_plain = least > _NEAR or (are_alike and xs[position].shape == y.shape)
+            is_obvious = are_alike and xs[position].shape == y.shape
+            is_plain = least > (_NEAR / 3 * options[0][0] if is_obvious else _NEAR)
             near = (each for each in options if each[0] <= 1.5 * least + 0.02)
             chosen.append(options[0] if is_plain else next(near))
     best = min((gap for gap, _ in chosen), default=0)
