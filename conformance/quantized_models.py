@@ -90,16 +90,20 @@ def check(
     file = folder / "model.tflite"
     quantized.save(file)
     expected = [engines.litert(file.read_bytes(), [x]) for x in inputs]
-    passed = {"LiteRT": agrees(nnkiln.compile(file), inputs, expected)}
+    runs = {rounding: nnkiln.compile(file, rounding=rounding) for rounding in engines.ENGINES}
+    passed = {"LiteRT": agrees(runs["litert"], inputs, expected)}
     passed["all integer"] = all(
         y.dtype.kind == "i" for node in quantized.graph.nodes for y in node.outputs
     )
     if source.name.startswith("mlperf"):
         in_micro = [engines.micro(file.read_bytes(), [x]) for x in inputs]
-        passed["Micro"] = agrees(nnkiln.compile(file, rounding="micro"), inputs, in_micro)
+        passed["Micro"] = agrees(runs["micro"], inputs, in_micro)
     for suffix in (".circle", ".tosa"):
-        nnkiln.load(file).save(other := file.with_suffix(suffix))
-        passed[suffix] = agrees(nnkiln.compile(other, target="reference"), inputs[:1], expected[:1])
+        # No RESCALE rounds as LiteRT's int16 FULLY_CONNECTED does.
+        rounding = "micro" if (suffix, scheme) == (".tosa", "int16x8") else "litert"
+        nnkiln.load(file).save(other := file.with_suffix(suffix), rounding=rounding)
+        wanted = list(runs[rounding].run({tensor.name: inputs[0]}).values())
+        passed[suffix] = agrees(nnkiln.compile(other, target="reference"), inputs[:1], [wanted])
     if scheme != "int8":
         return passed, ""
     left = left_by_vela(options.home, file)

@@ -136,7 +136,7 @@ class _Rewriter:
         output_scale = self._scales[node.output, dtype].scales[0]
         filters, bias = node.inputs[product.weights], product.bias_of(node)
         # Not every integer kernel does without a bias.
-        offsets = np.zeros(filters.shape[product.axis]) if bias is None else np.ravel(bias.data)
+        offsets = np.asarray(bias.data).ravel() if bias else np.zeros(filters.shape[product.axis])
         name = bias.name if bias else f"{node.output.name}_bias"
         wide = weights.bias_dtype(dtype)
         least = weights.least_weight_scales(offsets, wide, input_scale, output_scale)

@@ -46,7 +46,7 @@ def least_weight_scales(
 ) -> Array:
     """Below these a channel's bias would overflow `dtype`, or its multiplier vanish."""
     for_bias = np.abs(bias.astype(FLOAT64)) / _MOST_BIAS[dtype]
-    return np.maximum(for_bias, _LEAST_MULTIPLIER * output_scale) / input_scale
+    return np.asarray(np.maximum(for_bias, _LEAST_MULTIPLIER * output_scale) / input_scale)
 
 
 def quantized_bias(
