@@ -6,6 +6,7 @@ MODELS ?= $(wildcard ../shared/models $(HOME)/.cache/nnkiln-yardstick)
 
 .PHONY: demo test lint format docs clean benchmark benchmark-scaling
 .PHONY: benchmark-microcontrollers benchmark-quantization conformance-devices conformance-builds
+.PHONY: conformance-compare
 .PHONY: conformance conformance-quantize conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing conformance-graphs
@@ -46,7 +47,7 @@ benchmark-quantization: $(VENV)/has-test $(OUTSIDE)/quantizer/ready
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
 	conformance-ascend-checker conformance-onnx conformance-onnx-convert conformance-graphs \
-	conformance-devices conformance-builds conformance-quantize
+	conformance-devices conformance-builds conformance-quantize conformance-compare
 
 conformance-circle: $(OUTSIDE)/onert/ready
 	$(OUTSIDE)/onert/bin/python conformance/circle_in_onert.py
@@ -81,6 +82,9 @@ conformance-graphs: $(VENV)/has-test
 conformance-devices: $(VENV)/has-test
 	NNKILN_TEST_ROUNDS=10 $(BIN)/python -m pytest -q -n auto tests/targets/native/emulated \
 		tests/targets/native/firmware
+
+conformance-compare: $(VENV)/has-test
+	$(BIN)/python conformance/spoiled_layers.py
 
 conformance-builds: $(VENV)/has-nnkiln
 	$(BIN)/python conformance/builds_on_host.py

@@ -35,8 +35,22 @@ def scrambled(model):
 
 def _times(x, factor):
     scales = x.type.quantization
-    scales = replace(scales, scales=tuple(float(np.float32(s * factor)) for s in scales.scales))
+    scales = replace(scales, scales=tuple(np.float32(np.multiply(scales.scales, factor)).tolist()))
     return replace(x, type=replace(x.type, quantization=scales))
+
+
+def _requantised(x, factor):
+    """The same real values, with scales that are this much larger."""
+    others = [axis for axis in range(x.data.ndim) if axis != x.type.quantization.axis]
+    divisor = np.expand_dims(factor, others) if np.ndim(factor) else factor
+    return replace(_times(x, factor), data=np.rint(x.data / divisor).astype(x.dtype))
+
+
+def _for_input_scale(weights, bias, factor):
+    """Where a bias would overflow, its filter gets a larger scale."""
+    room = np.maximum(np.abs(bias.data / factor) / 2**30, 1)
+    room = room if weights.type.quantization.per_channel else room.max()
+    return {weights: _requantised(weights, room), bias: _requantised(bias, factor * room)}
 
 
 def _output_scale(model, node, factor):
@@ -46,9 +60,7 @@ def _output_scale(model, node, factor):
             if reader.op in _SAME_SCALE:
                 changed[reader.output] = _times(reader.output, factor)
             elif reader.op in PRODUCTS:
-                bias = reader.inputs[2]
-                data = np.clip(np.rint(bias.data / factor), -(2**30), 2**30).astype(bias.dtype)
-                changed[bias] = replace(_times(bias, factor), data=data)
+                changed |= _for_input_scale(*reader.inputs[1:3], factor)
     return with_values(model, changed)
 
 
