@@ -10,10 +10,12 @@ from PIL import Image
 
 import nnkiln
 from nnkiln.demo import MODEL
+from nnkiln.quantization import STEPS
 
 RNG = np.random.default_rng(0)
 WEIGHT = RNG.normal(size=(400, 3, 1, 1)).astype(np.float32)
 DATA = RNG.uniform(-1, 1, (12, 3, 3, 3)).astype(np.float32)
+UNTUNED = ["--calibration=minmax", *(f"--skip={step}" for step in STEPS)]
 
 
 def expected(x):
@@ -40,7 +42,7 @@ def quantize(cli):
 
 @pytest.mark.parametrize("layout", [(), ("--layout", "nhwc")])
 def test_the_report_describes_the_file(quantize, layout):
-    report = quantize("data.npy", "--json", *layout).json()
+    report = quantize("data.npy", "--json", *layout, *UNTUNED).json()
     assert report["source"]["bytes"] == Path("float.onnx").stat().st_size
     assert report["destination"]["bytes"] == Path("out.tflite").stat().st_size
 
@@ -86,7 +88,7 @@ def test_pictures_are_prepared_alike_from_python(quantize):
     ],
 )
 def test_options(quantize, words, dtype, said):
-    outcome = quantize(*words)
+    outcome = quantize(*words, *UNTUNED)
     assert said in outcome.out, outcome.err
     assert nnkiln.load("out.tflite").inputs[0].dtype == dtype
 
@@ -114,7 +116,9 @@ def test_every_option_of_the_function_is_one_of_the_command(cli):
 def test_open_sizes_are_asked_for(quantize):
     write_model("open.onnx", ["batch", 3, "height", "width"])
     assert "--shape x=batch,3,height,width" in quantize("data.npy", model="open.onnx").refusal()
-    report = quantize("data.npy", "--shape", "4,3,3,3", "--json", model="open.onnx").json()
+    report = quantize(
+        "data.npy", "--shape", "4,3,3,3", "--json", *UNTUNED, model="open.onnx"
+    ).json()
     assert (report["inputs"][0]["shape"], report["check"]["samples"]) == ([4, 3, 3, 3], 3)
 
 
