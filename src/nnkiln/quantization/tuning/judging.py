@@ -52,7 +52,7 @@ def _powers(exact: Array, got: Array | None, tensor: TensorInfo) -> tuple[float,
     """Signal and noise. An index is right or wrong, and a result of another size is all wrong."""
     if tensor.scale is None and not is_float(tensor.dtype):
         wrong = exact.size if got is None else np.count_nonzero(got != exact)
-        return exact.size, max(wrong, exact.size / 1000)
+        return exact.size, max(float(wrong), exact.size / 1000)
     finite = np.isfinite(exact)
     real = 0 * finite if got is None else (got - (tensor.zero_point or 0)) * (tensor.scale or 1)
     real = np.where(np.isfinite(real), real, 0)
