@@ -13,7 +13,7 @@ import numpy as np
 from nnkiln import TensorInfo
 from nnkiln.building.header import Interface, header_text
 from nnkiln.targets.native.firmware.entry_points import unit_of
-from nnkiln.targets.native.firmware.fitting import _compiled
+from nnkiln.targets.native.firmware.fitting import compile_image
 from support.outside import tool
 
 FIRMWARE = Path(__file__).resolve().parents[2] / "examples" / "firmware"
@@ -223,7 +223,7 @@ def abi_options(cpu):
 
 def run_image(image, cpu, inputs, like, profile=None):
     """One call of a DeviceImage for any record. `like` has the dtype and shape of each output."""
-    build = _compiled(cpu, image, unit_of(image, cpu, "m", None))
+    build = compile_image(cpu, image, unit_of(image, cpu, "m", None))
     tensors = ([TensorInfo("", x.shape, x.dtype) for x in each] for each in (inputs, like))
     interface = Interface("m", "a graph", "its own", *tensors)
     header = header_text(interface, image, cpu.name, cpu.alignment, build.stack_bytes, False)

@@ -42,7 +42,7 @@ def emit_copy(kernel: Kernel, source: View, destination: View, schedule: CopySch
 def repeated(element: Reg) -> Reg:
     """A word that is full of the element."""
     unsigned = _unsigned(element.dtype.itemsize)
-    ones = np.ones(WORD_BYTES // unsigned.itemsize, unsigned).view(UINT32).item()
+    ones = int(np.ones(WORD_BYTES // unsigned.itemsize, unsigned).view(UINT32)[0])
     return element.view(unsigned).to(UINT32) * ones
 
 

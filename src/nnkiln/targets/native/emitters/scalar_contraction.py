@@ -142,8 +142,8 @@ class _Place:
 @contextmanager
 def _each_tile(kernel: Kernel, tiling: Tiling, span: Span) -> Iterator[tuple[Index, Index]]:
     """Its number, and where it starts."""
-    with kernel.f.loop(span.count) as number:
-        end = tiling.total if tiling.overlaps else span.count * span.size
+    with kernel.f.loop(span.tiles) as number:
+        end = tiling.total if tiling.overlaps else span.tiles * span.size
         yield number, kernel.tile_start(number, span.size, end) + span.first
 
 

@@ -57,7 +57,7 @@ def fitted(
 
     def compile_plan(processor: Processor, most_bytes: int | None) -> Build:
         image = device_image(graph, processor, most_bytes)
-        return _compiled(processor, image, unit_of(image, processor, name, vector))
+        return compile_image(processor, image, unit_of(image, processor, name, vector))
 
     misses = []
     for build in _attempts(compile_plan, cpu, budgets):
@@ -86,7 +86,7 @@ def _attempts(
             room = max(budgets.ram - (build.stack_bytes or 0), _LEAST_RAM)
 
 
-def _compiled(cpu: Processor, image: DeviceImage, unit: Unit) -> Build:
+def compile_image(cpu: Processor, image: DeviceImage, unit: Unit) -> Build:
     if cpu.language != "llvm":
         return Build(cpu, image, unit, sum(data.nbytes for data in unit.constants.values()))
     realigns = cpu.vector_bytes > 16

@@ -27,10 +27,10 @@ _NODE = 3  # of the epilogue, for each result
 
 
 class Span(NamedTuple):
-    """`count` tiles of one size along an axis."""
+    """Tiles of one size along an axis."""
 
     first: int
-    count: int
+    tiles: int
     size: int
 
 
@@ -119,7 +119,7 @@ def _instructions(
         run, code = _reduction(cpu, problem, schedule, pixels.size, channels.size)
         # Each sum starts as a copy of its bias, and each channel loads its constants.
         rest = channels.size * (pixels.size * (epilogue + 1) + 3) + _TILE
-        executed += pixels.count * channels.count * (run + rest)
+        executed += pixels.tiles * channels.tiles * (run + rest)
         written += code + rest
     return executed, written
 
