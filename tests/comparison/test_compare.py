@@ -260,3 +260,12 @@ def test_memory_does_not_grow_with_the_samples():
 def test_a_mistake_is_named(other, options, message):
     with pytest.raises(nnkiln.Error, match=message):
         compare(unary("ABS"), other() if other else unary("ABS"), **options)
+
+
+def test_an_input_in_the_wrong_range_comes_first_with_its_remedy():
+    real, small = (shared(f"models/mlperf_resnet_{kind}.tflite") for kind in ("f32", "int8"))
+    pixels_to_one = np.random.default_rng(0).random((2, 32, 32, 3), np.float32)
+    layers = nnkiln.compare(real, small, pixels_to_one).layers
+    worst = max((layer for layer in layers if layer.own), key=lambda layer: layer.own.error)
+    assert worst.operator == "INPUT"
+    assert "--range" in worst.remedy

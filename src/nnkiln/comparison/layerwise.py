@@ -18,7 +18,7 @@ from nnkiln.comparison.differences import Tally, as_tuple, severity
 from nnkiln.comparison.interface import Link
 from nnkiln.comparison.matching import Probe, match
 from nnkiln.comparison.pairs import Pair, is_quantised
-from nnkiln.comparison.remedies import Symptoms, remedy
+from nnkiln.comparison.remedies import Symptoms, remedy, remedy_for_input
 from nnkiln.comparison.report import Layer
 from nnkiln.comparison.running import Runner
 from nnkiln.comparison.stages import network_of
@@ -163,7 +163,7 @@ class Layerwise:
                 own=symptoms.own,
                 clipped=clipped if symptoms.is_quantised else None,
                 rescaled=pair.factors is not None,
-                remedy=remedy(symptoms) if pair.b in network.producers else None,
+                remedy=(remedy if pair.b in network.producers else remedy_for_input)(symptoms),
             )
         return tuple(layers.values())
 

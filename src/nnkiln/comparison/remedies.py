@@ -25,6 +25,15 @@ class Symptoms:
     range_used: float
 
 
+def remedy_for_input(layer: Symptoms) -> str | None:
+    if not layer.is_quantised or layer.own.non_finite or layer.own.error < _NOTICEABLE:
+        return None
+    return (
+        "its scale does not suit these samples: prepare them as for calibration "
+        "(--range, --mean, --std), or quantise with samples like these"
+    )
+
+
 def remedy(layer: Symptoms) -> str | None:
     keep = f"--keep {shlex.quote(layer.name)}"
     finer = keep if layer.bits > 8 else f"{keep} or --scheme int16x8"
