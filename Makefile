@@ -6,7 +6,7 @@ MODELS ?= $(wildcard ../shared/models $(HOME)/.cache/nnkiln-yardstick)
 
 .PHONY: demo test lint format docs clean benchmark benchmark-scaling
 .PHONY: benchmark-microcontrollers benchmark-quantization conformance-devices conformance-builds
-.PHONY: conformance-compare
+.PHONY: conformance-compare fuzz
 .PHONY: conformance conformance-quantize conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing conformance-graphs
@@ -26,6 +26,9 @@ lint: $(VENV)/has-lint
 format: $(VENV)/has-lint
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+fuzz: $(VENV)/has-test
+	$(BIN)/python -m fuzz --workers 0 $(OPTIONS)
 
 docs: $(VENV)/has-test
 	$(BIN)/python scripts/operator_table.py
