@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.targets.ascend.chips import CHIPS
 from nnkiln.targets.ascend.memory import space_of
 from nnkiln.targets.ascend.opcodes import OPCODES, instruction
 from nnkiln.targets.ascend.program import Core, Program, Task, Tensor
 from nnkiln.targets.ascend.simulator.execution import Execution
 from nnkiln.targets.ascend.text import parse_program, show_program
-from nnkiln.targets.ascend.tiles import Tile, rounded_up
+from nnkiln.targets.ascend.tiles import Tile
 
 
 def tile(dtype, shape, memory="UB", **fields):

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.targets.ascend.checker import check
 from nnkiln.targets.ascend.ordering import order
-from nnkiln.targets.ascend.tiles import bits, rounded_up
+from nnkiln.targets.ascend.tiles import bits
 
 # By whether the checker reports it, and whether brute force finds it harmless.
 _VERDICTS = {

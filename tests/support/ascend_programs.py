@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnkiln.errors import FormatError
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.targets.ascend.chips import CHIPS
 from nnkiln.targets.ascend.lowering import lower
 from nnkiln.targets.ascend.memory import space_of
@@ -13,7 +14,7 @@ from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.program import Core, Program, Task, Tensor
 from nnkiln.targets.ascend.simulator.execution import Execution
 from nnkiln.targets.ascend.text import parse_program, show_program
-from nnkiln.targets.ascend.tiles import DTYPES, Tile, rounded_up
+from nnkiln.targets.ascend.tiles import DTYPES, Tile
 from nnkiln.targets.ascend.verifier import verify
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nnkiln.ir.sizes import rounded_up
+
 
 class Lifetime(NamedTuple):
     """A buffer is alive from step `first` to step `last`, both included."""
@@ -16,7 +18,7 @@ class Lifetime(NamedTuple):
 
 def plan_arena(lifetimes: Sequence[Lifetime], alignment: int) -> tuple[list[int], int]:
     """Each buffer's offset, and the arena's size. The largest go first, into the lowest gap."""
-    sizes = [-(-lifetime.nbytes // alignment) * alignment for lifetime in lifetimes]
+    sizes = [rounded_up(lifetime.nbytes, alignment) for lifetime in lifetimes]
     rivals = alive_together(lifetimes)
     offsets: dict[int, int] = {}
     for buffer in sorted(range(len(sizes)), key=lambda i: -sizes[i]):

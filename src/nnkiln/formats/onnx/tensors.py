@@ -12,6 +12,7 @@ import numpy as np
 from nnkiln.errors import FormatError, within
 from nnkiln.formats.onnx import schema
 from nnkiln.formats.onnx.protobuf import Message
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, UNKNOWN, Array, DType, Shape, TensorType
 from nnkiln.layers.scope import check_size
 from nnkiln.sources import read_external
@@ -56,7 +57,7 @@ def stored_array(tensor: Message, model_path: Path | None) -> Array:
         if dtype.hasobject:
             return np.broadcast_to(np.array("", object), shape)
         width = bit_width(dtype)
-        needed = -(-math.prod(shape) * width // 8)
+        needed = ceil_div(math.prod(shape) * width, 8)
         if tensor.integer("data_location") == _EXTERNAL:
             stored = _external_bytes(tensor, needed, model_path)
         else:

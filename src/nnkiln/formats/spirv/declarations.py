@@ -10,6 +10,7 @@ import numpy as np
 from nnkiln.errors import UnsupportedError
 from nnkiln.formats.spirv.binary import Binary, Statement
 from nnkiln.formats.spirv.opcodes import ELEMENTS, MOST_WORDS, OPCODES, dtype_named
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import BOOL, Array, DType, TensorType, is_integer
 
 # Far above the 6 of TOSA's usual level, and within what NumPy can hold.
@@ -186,7 +187,7 @@ class Declarations:
             raise user.damaged(f"it holds an element that is no {dtype.name}")
         if dtype == BOOL:
             return true
-        starts, length = offsets[number], -(-dtype.itemsize // 4)
+        starts, length = offsets[number], ceil_div(dtype.itemsize, 4)
         self._check_lengths(starts, length, f"{dtype.name} takes {length} words")
         bits = np.zeros(len(offsets), f"u{dtype.itemsize}")
         for index in range(length):

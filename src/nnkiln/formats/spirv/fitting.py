@@ -12,6 +12,7 @@ from nnkiln.formats.spirv.editing import reshape
 from nnkiln.formats.spirv.opcodes import ELEMENTS, MOST_WORDS
 from nnkiln.formats.tosa.instructions import INSTRUCTIONS, PREFIX
 from nnkiln.ir.graph import Graph, Node, Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT8, INT32, INT64, Array, TensorType, limits
 
 # A composite has a word for each part, after those for its opcode, type and id.
@@ -160,7 +161,7 @@ def _with_short_constants(graph: Graph) -> Graph:
             return value
         if value not in made:
             axis = int(np.argmax(value.shape))
-            count = min(-(-value.shape[axis] // _LONGEST_AXIS), _MOST_CONCATENATED)
+            count = min(ceil_div(value.shape[axis], _LONGEST_AXIS), _MOST_CONCATENATED)
             pieces = [shortened(constant(part)) for part in np.array_split(value.data, count, axis)]
             made[value] = Value(value.type)
             nodes.append(Node("tosa.CONCAT", tuple(pieces), (made[value],), {"axis": axis}))

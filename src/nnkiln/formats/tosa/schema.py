@@ -9,6 +9,7 @@ import numpy as np
 
 from nnkiln.errors import GraphError
 from nnkiln.formats.tosa.instructions import BY_NUMBER, ENUMS, Instruction
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import BOOL, INT8, INT64, UINT8, Array, DType, Shape
 
 IDENTIFIER = b"TOSA"
@@ -86,7 +87,7 @@ def dtype_of(word: str) -> DType:
 def decode(stored: Array, word: str, shape: Shape) -> Array:
     """The elements in an array of bytes, which writers may have padded."""
     dtype, count = dtype_of(word), math.prod(shape)
-    size = -(-count * _PACKED_BITS.get(word, 8 * dtype.itemsize) // 8)
+    size = ceil_div(count * _PACKED_BITS.get(word, 8 * dtype.itemsize), 8)
     if stored.size < size:
         raise GraphError(f"has {stored.size:,} bytes, but {word}{list(shape)} takes {size:,}")
     stored = stored[:size]

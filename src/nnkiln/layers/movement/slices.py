@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT64
 from nnkiln.layers.common.axes import check_one_for_each_axis, check_shape, replaced
 from nnkiln.layers.movement.basics import (
@@ -129,7 +130,7 @@ def _span(
     if _is_set(layer, "shrink_axis_mask", index):
         count = 1
     elif layer.options.get("offset") and not to_edge:
-        count = max(-(-end.constant(index) // step), 0)
+        count = max(ceil_div(end.constant(index), step), 0)
     else:
         start = None if from_edge else begin.constant(index)
         taken = range(length)[start : None if to_edge else end.constant(index) : step]

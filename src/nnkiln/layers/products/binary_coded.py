@@ -11,6 +11,7 @@ import numpy as np
 
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT32, UINT8, Array
 from nnkiln.layers.common.windows import image_of_rows
 from nnkiln.layers.elementwise.activations import FUSED_CLAMPS, activate
@@ -78,7 +79,7 @@ def bcq_gather(
 def _dense(scales: Operand, binary: Operand, clusters: Operand, hidden: int) -> Array:
     """The matrix [rows, hidden]. Each cluster is a number of planes and a number of rows."""
     count, words = binary.shape_of_rank(2)
-    if words != -(-hidden // _WORD_BITS):
+    if words != ceil_div(hidden, _WORD_BITS):
         raise GraphError(f"rows of {hidden} bits cannot be stored in {words} words")
     groups = clusters.constant().tolist() if clusters.shape_of_rank(2)[1] == 2 else []
     if not groups or any(bits < 1 or rows < 1 for bits, rows in groups):

@@ -13,6 +13,7 @@ import numpy as np
 
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT16, FLOAT32, INT8, INT64, UINT8, Array, DType, Shape
 from nnkiln.layers.table import Layer, Operand, core_dtype, for_each, layer_op
 
@@ -143,7 +144,7 @@ def _elements(stored: Array, dtype: DType, count: int) -> Array:
     held, bits = core_dtype(dtype), PACKED_BITS.get(dtype.name)
     if bits is None:
         return _first_bytes(stored, count * dtype.itemsize).view(held)
-    packed = _first_bytes(stored, -(-count * bits // 8))
+    packed = _first_bytes(stored, ceil_div(count * bits, 8))
     # Each field goes to the top of a byte, so that the shift back extends its sign.
     topmost = np.stack([packed << shift for shift in range(8 - bits, -1, -bits)], axis=1)
     values: Array = topmost.view(held).reshape(-1)[:count] >> (8 - bits)

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Array, is_float
 from nnkiln.passes.expansions.movement import narrowed, resized, taken
 from nnkiln.passes.rewriting import Rules
@@ -52,7 +53,7 @@ def _linear(b: Builder, node: Node, x: Value, axis: int, unit: int, step: int, a
     count, dtype = node.output.shape[axis], node.output.dtype
     run = unit // step if unit % step == 0 and unit // step <= count else 1
     lead = at % unit // step if run > 1 else 0
-    runs = -(-(lead + count) // run)
+    runs = ceil_div(lead + count, run)
     cells, rest = np.divmod((np.arange(runs * run).reshape(runs, run) - lead) * step + at, unit)
     before, after = (np.clip(cells[:, :1] + side, 0, x.shape[axis] - 1) for side in (0, 1))
     if run > 1:
@@ -74,8 +75,8 @@ def _linear(b: Builder, node: Node, x: Value, axis: int, unit: int, step: int, a
         return narrowed(b, blended(neighbours, rest), axis, lead, count)
     end = lead + count
     parts = []
-    for start, stop in pairwise(sorted({lead, -(-lead // run) * run, end // run * run, end})):
+    for start, stop in pairwise(sorted({lead, rounded_up(lead, run), end // run * run, end})):
         first, skipped = divmod(start, run)
-        pair = (narrowed(b, v, axis, first, -(-(stop - start) // run)) for v in neighbours)
+        pair = (narrowed(b, v, axis, first, ceil_div(stop - start, run)) for v in neighbours)
         parts.append(blended(pair, rest.take(range(run)[skipped:][: stop - start], axis + 1)))
     return b.op("concat", *parts, axis=axis)

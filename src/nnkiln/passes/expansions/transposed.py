@@ -6,6 +6,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.passes.expansions.movement import padded
 from nnkiln.passes.rewriting import Rules
 
@@ -27,7 +28,7 @@ def phases_as_channels(b: Builder, node: Node) -> Value:
         stride = stride if inputs > 1 else min(stride, size)
         first, last = -margin // stride, (length - 1 - margin) // stride
         strides.append(stride)
-        taps.append(-(-size // stride))
+        taps.append(ceil_div(size, stride))
         cells.append(last + 1 - first)
         starts.append(-margin % stride)
         pad += [taps[-1] - 1 - first, last + 1 - inputs]

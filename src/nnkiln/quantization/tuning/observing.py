@@ -14,6 +14,7 @@ from nnkiln.errors import ExecutionError, InputError
 from nnkiln.executable import compile
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.graph import Value
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 from nnkiln.model import Model
 from nnkiln.probing import showing
@@ -100,7 +101,7 @@ def survey(probe: Probe, samples: Samples, logits: Sequence[Value]) -> Survey:
 
 def thinned(array: Array, most: int, turn: int) -> tuple[Array, int]:
     """At most so many values, at the stride that is returned too. Turns start at other places."""
-    stride = max(-(-array.size // most), 1)
+    stride = max(ceil_div(array.size, most), 1)
     while array.size and math.gcd(stride, array.size) > 1:  # Or some channels are never visited.
         stride += 1
     return array.ravel()[turn % stride :: stride].astype(np.float64), stride

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 from nnkiln.quantization.tuning import filters
 from nnkiln.quantization.weights import MOST_WEIGHT
@@ -20,8 +21,8 @@ class Moments:
 
     def __init__(self, node: Node) -> None:
         groups, _, depth = filters.matrices(node).shape
-        self.blocks = -(-depth // _MOST_BLOCK)
-        self.width = -(-depth // self.blocks)
+        self.blocks = ceil_div(depth, _MOST_BLOCK)
+        self.width = ceil_div(depth, self.blocks)
         self.count = 0
         self.sums = np.zeros((groups, depth))
         self.products = np.zeros((groups * self.blocks, self.width, self.width), np.float32)

@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import DType
 from nnkiln.targets.ascend.chips import BLOCK, Chip
 from nnkiln.targets.ascend.program import Instruction
-from nnkiln.targets.ascend.tiles import Tile, bits, per_block, rounded_up
+from nnkiln.targets.ascend.tiles import Tile, bits, per_block
 
 if TYPE_CHECKING:
     from nnkiln.targets.ascend.opcodes.table import Cost
@@ -80,7 +81,7 @@ VECTOR_KINDS = {
 def product_cycles(chip: Chip, rows: int, depth: int, columns: int, dtype: DType) -> float:
     """Of one [rows, depth] by [depth, columns] product on the cube."""
     steps = math.prod(
-        -(-size // step)
+        ceil_div(size, step)
         for size, step in zip(
             (rows, columns, depth), (*chip.cube_step, per_block(dtype)), strict=True
         )
@@ -92,11 +93,11 @@ def transfer_cycles(chip: Chip, source: str, target: str, nbytes: int, runs: int
     """Of moving `nbytes` that lie in `runs` pieces. A piece takes whole blocks, and a cycle."""
     rates = RATES[chip.name]
     rate = rates.paths.get((source, target), rates.other_paths)
-    return runs * max(1, rounded_up(-(-nbytes // max(runs, 1)), BLOCK) / rate)
+    return runs * max(1, rounded_up(ceil_div(nbytes, max(runs, 1)), BLOCK) / rate)
 
 
 def vector_cycles(kind: str, nbytes: int) -> float:
-    return VECTOR_KINDS[kind] * -(-nbytes // REPEAT)
+    return VECTOR_KINDS[kind] * ceil_div(nbytes, REPEAT)
 
 
 def vector(*kinds: str, passes: float = 1) -> Cost:
@@ -105,7 +106,7 @@ def vector(*kinds: str, passes: float = 1) -> Cost:
 
     def cost(chip: Chip, instruction: Instruction) -> float:
         largest = max(map(_padded_bytes, _operands(instruction)), default=0)
-        return slope * -(-largest // REPEAT)
+        return slope * ceil_div(largest, REPEAT)
 
     return cost
 

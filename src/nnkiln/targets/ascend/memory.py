@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nnkiln.errors import ExecutionError
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend.program import Core, Program, Task
-from nnkiln.targets.ascend.tiles import Tile, bits, rounded_up, split
+from nnkiln.targets.ascend.tiles import Tile, bits, split
 
 # As floats these bytes are NaN, so that a read of what nothing wrote shows in the results.
 _UNWRITTEN = 0xFF

@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from nnkiln.errors import FormatError
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Array, DType, Shape
 from nnkiln.targets.ascend.chips import BLOCK, FRACTAL_ROWS
 from nnkiln.targets.strides import row_major_strides
@@ -70,7 +71,7 @@ class Tile:
     @property
     def nbytes(self) -> int:
         """Of its valid elements."""
-        return -(-self.size * bits(self.dtype) // 8)
+        return ceil_div(self.size * bits(self.dtype), 8)
 
     @property
     def end(self) -> int:
@@ -116,15 +117,11 @@ def per_block(dtype: DType) -> int:
     return 8 * BLOCK // bits(dtype)
 
 
-def rounded_up(count: int, step: int) -> int:
-    return -(-count // step) * step
-
-
 def split(shape: Shape, axes: Sequence[Axis]) -> list[tuple[int, int]]:
     """A count and a stride for each axis, or for a blocked one, for its blocks and within them."""
     steps = []
     for size, axis in zip(shape, axes, strict=True):
-        steps.append((-(-size // axis.block), axis.outer))
+        steps.append((ceil_div(size, axis.block), axis.outer))
         if axis.block > 1:
             steps.append((axis.block, axis.inner))
     return steps
@@ -141,20 +138,24 @@ def _zz(room: Shape, c0: int) -> tuple[Axis, ...]:
 
 def _nc1hwc0(room: Shape, c0: int) -> tuple[Axis, ...]:
     _, channels, *plane = room
-    batch, block, *spatial = row_major_strides((1, -(-channels // c0), *plane), c0)
+    batch, block, *spatial = row_major_strides((1, ceil_div(channels, c0), *plane), c0)
     return Axis(batch), Axis(block, c0, 1), *map(Axis, spatial)
 
 
 def _ndc1hwc0(room: Shape, c0: int) -> tuple[Axis, ...]:
     _, channels, depth, *plane = room
-    batch, layer, block, *spatial = row_major_strides((1, depth, -(-channels // c0), *plane), c0)
+    batch, layer, block, *spatial = row_major_strides(
+        (1, depth, ceil_div(channels, c0), *plane), c0
+    )
     return Axis(batch), Axis(block, c0, 1), Axis(layer), *map(Axis, spatial)
 
 
 def _fractal_z(room: Shape, c0: int) -> tuple[Axis, ...]:
     filters, channels, *depth, height, width = room
     tap = rounded_up(filters, FRACTAL_ROWS) * c0
-    *layer, block, row, column = row_major_strides((*depth, -(-channels // c0), height, width), tap)
+    *layer, block, row, column = row_major_strides(
+        (*depth, ceil_div(channels, c0), height, width), tap
+    )
     return Axis(c0), Axis(block, c0, 1), *map(Axis, (*layer, row, column))
 
 
@@ -195,7 +196,7 @@ def _axes(layout: str, room: Shape, dtype: DType, is_global: bool) -> tuple[Axis
 @functools.lru_cache(maxsize=4096)
 def _extent(shape: Shape, axes: tuple[Axis, ...], dtype: DType) -> int:
     last = sum((count - 1) * stride for count, stride in split(shape, axes))
-    return 0 if 0 in shape else -(-(last + 1) * bits(dtype) // 8)
+    return 0 if 0 in shape else ceil_div((last + 1) * bits(dtype), 8)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -206,4 +207,4 @@ def _runs(shape: Shape, axes: tuple[Axis, ...], dtype: DType) -> tuple[Array, in
             length += (count - 1) * stride
         elif count > 1:
             starts = (np.arange(count)[:, None] * stride + starts).ravel()
-    return np.unique(starts * bits(dtype) // 8), -(-length * bits(dtype) // 8)
+    return np.unique(starts * bits(dtype) // 8), ceil_div(length * bits(dtype), 8)

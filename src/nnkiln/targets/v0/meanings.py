@@ -6,6 +6,7 @@ import math
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Value
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT8, INT16, INT32, UINT32, DType, Shape, is_float
 from nnkiln.targets.v0.kernels import Meaning
 
@@ -136,7 +137,7 @@ def _crop(b: Builder, x: Value, shape: Shape) -> Value:
 
 def tile(b: Builder, x: Value, shape: Shape) -> Value:
     x = _crop(b, x, tuple(map(min, x.shape, shape)))
-    multiples = tuple(-(-wanted // max(n, 1)) for n, wanted in zip(x.shape, shape, strict=True))
+    multiples = tuple(ceil_div(wanted, max(n, 1)) for n, wanted in zip(x.shape, shape, strict=True))
     return _crop(b, b.op("tile", x, multiples=multiples), shape)
 
 

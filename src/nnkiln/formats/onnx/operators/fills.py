@@ -23,6 +23,7 @@ from nnkiln.formats.onnx.reader import attribute_array
 from nnkiln.formats.onnx.tensors import element_type
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, TensorType, is_integer
 from nnkiln.layers.common.axes import MOST_AXES, with_new_axis
 from nnkiln.layers.movement.basics import broadcast_to, positions, progression, sliced, tiled
@@ -87,7 +88,7 @@ def _range_length(t: Translation, start: Value, limit: Value, delta: Value) -> i
     span: float | None = distance(t.builder, (start, 0), (limit, 0)) if is_exact else None
     if span is None:
         span = known_number(t, limit, "limit") - known_number(t, start, "start")
-    count = -(-span // step) if is_exact else span / step
+    count = ceil_div(span, step) if is_exact else span / step
     if not count <= MOST_COUNT:
         raise GraphError(f"a range over {span} in steps of {step} has too many elements")
     return math.ceil(max(count, 0))

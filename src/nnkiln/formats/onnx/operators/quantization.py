@@ -21,6 +21,7 @@ from nnkiln.formats.onnx.tensors import element_type
 from nnkiln.formats.onnx.translation import ONNX_OPS, Quantized, Translation, onnx_op
 from nnkiln.formats.onnx.windows import channels_last, spatial_sizes
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT32, INT32, UINT8, UNKNOWN, DType, is_float, is_integer
 from nnkiln.layers.common.axes import resolve_axes, resolve_axis
 from nnkiln.layers.table import core_dtype
@@ -55,7 +56,7 @@ def _laid_over(t: Translation, x: Value, of: Affine) -> Affine:
         return of
     axis = resolve_axis(t.integer("axis", 1), x.shape)
     size, after = x.shape[axis], x.shape[axis + 1 :]
-    wanted = resized(x.shape, axis, -(-size // block)) if block > 0 else (size,)
+    wanted = resized(x.shape, axis, ceil_div(size, block)) if block > 0 else (size,)
     if of.scale.shape != wanted:
         raise GraphError(f"{x.type} needs {list(wanted)} scales, but has {list(of.scale.shape)}")
 

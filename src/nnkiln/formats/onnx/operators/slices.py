@@ -12,6 +12,7 @@ from nnkiln.formats.onnx.operators.offsets import distance
 from nnkiln.formats.onnx.operators.shapes import distinct_axes, given_list, single
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT64
 from nnkiln.layers.common.axes import replaced, resolve_axis
 from nnkiln.layers.movement.basics import boxed, flipped, joined, padded, sliced, tiled
@@ -58,7 +59,7 @@ def _span(t: Translation, starts: Value, ends: Value, entry: int, step: int, len
             first = b.cast(sliced(b, b.reshape(starts, [starts.type.size]), 0, entry, 1), INT64)
             is_from_the_end = t.op("greater", -size, first)
             first = t.op("select", is_from_the_end, t.op("add", first, length), first)
-            return Span(first, -(-size // step), step)
+            return Span(first, ceil_div(size, step), step)
     if start is None or end is None:
         start, end = (
             t.known_integers(starts, "starts")[entry],
@@ -84,7 +85,7 @@ def split(t: Translation, x: Value, given: Value | None) -> list[Value]:
     if not count or t.integer("num_outputs", count) != count:
         raise GraphError(f"it has {count} results, which num_outputs must equal, and be above 0")
     if not (sizes := given_list(t, given, "split")):
-        size = -(-length // count)
+        size = ceil_div(length, count)
         sizes = (*[size] * (count - 1), length - size * (count - 1) if t.opset >= 18 else size)
     if len(sizes) != count or min(sizes) < 0 or sum(sizes) != length:
         raise GraphError(
@@ -144,7 +145,7 @@ def _cropped(b: Builder, x: Value, margins: Sequence[tuple[int, int]]) -> Value:
 
 def _repeated(b: Builder, x: Value, axis: int, length: int) -> Value:
     """Whole copies of x along an axis, enough for that length."""
-    return tiled(b, x, replaced([1] * len(x.shape), axis, max(-(-length // x.shape[axis]), 1)))
+    return tiled(b, x, replaced([1] * len(x.shape), axis, max(ceil_div(length, x.shape[axis]), 1)))
 
 
 def _last(b: Builder, x: Value, axis: int, count: int) -> Value:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import Shape
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.compiler import views
 from nnkiln.targets.ascend.compiler.kernel import Kernel
 from nnkiln.targets.ascend.compiler.plan import Plan
-from nnkiln.targets.ascend.tiles import Tile, per_block, rounded_up
+from nnkiln.targets.ascend.tiles import Tile, per_block
 
 # Starting a task takes about as long as moving this much.
 _LEAST_BYTES = 16 << 10

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from nnkiln.errors import UnsupportedError
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import DType
 from nnkiln.passes.arena import Lifetime, plan_arena
 from nnkiln.targets.ascend.chips import ALIGNMENTS, BLOCK, Chip
 from nnkiln.targets.ascend.compiler.synchronization import synchronize
 from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.program import Instruction
-from nnkiln.targets.ascend.tiles import Tile, rounded_up
+from nnkiln.targets.ascend.tiles import Tile
 
 Finished: TypeAlias = dict[Hashable, tuple[Instruction, ...]]
 

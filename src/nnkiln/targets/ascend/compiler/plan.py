@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import Array, DType, Quantization
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.compiler.kernel import Finished, Kernel
 from nnkiln.targets.ascend.memory import Memories, Space
 from nnkiln.targets.ascend.program import Core, Program, Task, Tensor
-from nnkiln.targets.ascend.tiles import Tile, rounded_up
+from nnkiln.targets.ascend.tiles import Tile
 
 _L2_LINE = 512
 

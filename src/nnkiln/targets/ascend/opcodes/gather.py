@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
@@ -128,7 +129,7 @@ def _gather_paged(access: Access, it: Instruction) -> None:
 def _through_block_table(access: Access, tokens: Array, table: Tile, size: int, rows: int) -> Array:
     pages, places = np.divmod(checked(tokens, table.size * size, "token"), size)
     blocks = read_slices(access, table, len(table.shape) - 1, pages).ravel()
-    return np.asarray(checked(blocks, -(-rows // size), "block") * size + places)
+    return np.asarray(checked(blocks, ceil_div(rows, size), "block") * size + places)
 
 
 def _cost_of_loads(chip: Chip, it: Instruction) -> float:

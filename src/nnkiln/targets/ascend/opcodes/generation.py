@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from nnkiln.errors import FormatError
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
@@ -88,7 +89,7 @@ def _philox(key: int, counter: int, blocks: int, rounds: int) -> Array:
 
 def _uniform(it: Instruction) -> Array:
     tile, (low, high) = it.output, it.attrs["counter"]
-    words = _philox(it.attrs["key"], high << 64 | low, -(-tile.size // 4), it.attrs["rounds"])
+    words = _philox(it.attrs["key"], high << 64 | low, ceil_div(tile.size, 4), it.attrs["rounds"])
     steps = 1 << ml_dtypes.finfo(tile.dtype).nmant
     return np.reshape(words[: tile.size] % steps / steps, tile.shape)
 

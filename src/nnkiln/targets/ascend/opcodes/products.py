@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Array, Shape
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
@@ -23,7 +24,7 @@ from nnkiln.targets.ascend.opcodes.requirements import (
 )
 from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
 from nnkiln.targets.ascend.program import Instruction
-from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile, per_block, rounded_up
+from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile, per_block
 
 _MX_GROUP = 32
 _MX_FAMILIES = (("e4m3", "e5m2"), ("e2m1",))  # the two operands may differ within one
@@ -90,7 +91,7 @@ def _verify_scales(it: Instruction, rows: int, depth: int, columns: int) -> None
     need(bool(left) == bool(right), "both operands need MX scales, or neither")
     if left and right:
         need_type(it.inputs[0], [name for family in _MX_FAMILIES for name in family])
-        pairs = -(-depth // (2 * _MX_GROUP))
+        pairs = ceil_div(depth, 2 * _MX_GROUP)
         for tile, shape in ((left, (rows, pairs, 2)), (right, (pairs, columns, 2))):
             need_type(tile, ["e8m0"])
             need_shape(tile, shape)
@@ -106,7 +107,7 @@ def _in_blocks(values: Array) -> Array:
     """From [N, C, (D,) H, W] to [N, (D *) C1, H, W, C0], with zeros for the missing channels."""
     count, channels, *depth, height, width = values.shape
     c0, layers = per_block(values.dtype), math.prod(depth)
-    blocks = -(-channels // c0)
+    blocks = ceil_div(channels, c0)
     padded = np.zeros((count, blocks * c0, *values.shape[2:]), values.dtype)
     padded[:, :channels] = values
     cut = padded.reshape(count, blocks, c0, layers, height, width).transpose(0, 3, 1, 4, 5, 2)
@@ -157,7 +158,7 @@ def _unfold(it: Instruction, values: Array) -> Array:
     _, across = window_counts(it, (height, width), attrs["filter"])
     windows = np.divmod(attrs["start_m"] + np.arange(rows)[:, None], across)
     block, *taps = np.unravel_index(
-        attrs["start_k"] // c0 + np.arange(-(-columns // c0)), (blocks, *attrs["filter"])
+        attrs["start_k"] // c0 + np.arange(ceil_div(columns, c0)), (blocks, *attrs["filter"])
     )
     y, x = (
         window * stride + tap * gap - before

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from nnkiln.errors import FormatError
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Array, DType
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
@@ -14,7 +15,7 @@ from nnkiln.targets.ascend.opcodes.casts import convert, round_to_float
 from nnkiln.targets.ascend.opcodes.table import Compute, Opcode, enter
 from nnkiln.targets.ascend.opcodes.vector_rules import Types, resized, row
 from nnkiln.targets.ascend.program import Instruction
-from nnkiln.targets.ascend.tiles import DTYPES, rounded_up
+from nnkiln.targets.ascend.tiles import DTYPES
 
 _FAMILY = "cast-quant"
 _MX_GROUP = 32  # the elements that share a scale
@@ -79,7 +80,7 @@ def _need_mx_operands(chip: Chip, it: Instruction) -> None:
     rules.need_shape(elements, "the result", a.shape)
     rules.need_word(it, "rounding", ("down", "up"))
     axis = _last_or_next(it)
-    *outer, last = resized(a.shape, axis, -(-a.shape[axis] // (2 * _MX_GROUP)))
+    *outer, last = resized(a.shape, axis, ceil_div(a.shape[axis], 2 * _MX_GROUP))
     rules.need_shape(scales, "the scales", (*outer, last, 2), (*outer, 2 * last))
 
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkiln.errors import FormatError
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array, Shape
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
@@ -35,7 +36,7 @@ _BOOL = Types("bool")
 
 def _need_mask(chip: Chip, mask: Tile, shape: Shape) -> None:
     rules.need_type(chip, mask, Types("bool u8"), "the mask")
-    packed = rules.resized(shape, -1, -(-shape[-1] // 8))
+    packed = rules.resized(shape, -1, ceil_div(shape[-1], 8))
     rules.need_shape(mask, "the mask", packed if mask.dtype == np.uint8 else shape)
 
 

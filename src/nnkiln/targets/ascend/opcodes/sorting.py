@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.errors import ExecutionError
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Array, DType
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
@@ -19,7 +20,7 @@ from nnkiln.targets.ascend.opcodes.indexing import expect, expect_like, need_cou
 from nnkiln.targets.ascend.opcodes.requirements import need
 from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
 from nnkiln.targets.ascend.program import Instruction
-from nnkiln.targets.ascend.tiles import Tile, rounded_up
+from nnkiln.targets.ascend.tiles import Tile
 
 GROUP = 32  # the records that the vector unit sorts at once
 RECORD_BYTES = 8
@@ -186,7 +187,7 @@ def _bitonic_merge(it: Instruction, values: Array, indices: Array) -> tuple[Arra
 def _cost_of_merging(_: Chip, it: Instruction) -> float:
     """Each pass merges four runs into one."""
     count = sum(map(_records_in, it.inputs))
-    runs = -(-count // it.attrs["run"]) if "run" in it.attrs else 2
+    runs = ceil_div(count, it.attrs["run"]) if "run" in it.attrs else 2
     passes = max(1, ((runs - 1).bit_length() + 1) // 2)
     return passes * costs.vector_cycles("merge", sum(tile.nbytes for tile in it.inputs))
 

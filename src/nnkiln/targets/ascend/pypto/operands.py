@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nnkiln.errors import FormatError
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import DType, Shape
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.program import Tensor
 from nnkiln.targets.ascend.pypto.records import Function, Value, constant, field, is_integer
-from nnkiln.targets.ascend.tiles import Tile, bits, rounded_up
+from nnkiln.targets.ascend.tiles import Tile, bits
 
 _GM_ALIGNMENT = 512
 _STARTS = {"ioperands": 1 << 28, "ooperands": 2 << 28}

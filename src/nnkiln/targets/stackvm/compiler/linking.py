@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.passes.arena import Lifetime, plan_arena
 from nnkiln.targets.bytecode.encoding import Label
 from nnkiln.targets.stackvm.compiler.layouts import Buffer, Tensor
@@ -25,7 +26,7 @@ def in_a_row(buffers: Iterable[Buffer]) -> int:
     size = 0
     for buffer in buffers:
         buffer.start = size
-        size += -(-max(buffer.nbytes, 1) // ALIGNMENT) * ALIGNMENT
+        size += rounded_up(max(buffer.nbytes, 1), ALIGNMENT)
     return size
 
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import Shape
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.compiler import views
 from nnkiln.targets.ascend.compiler.cube.schedules import Problem, Schedule
 from nnkiln.targets.ascend.compiler.kernel import Kernel
-from nnkiln.targets.ascend.tiles import DTYPES, Tile, per_block, rounded_up
+from nnkiln.targets.ascend.tiles import DTYPES, Tile, per_block
 
 _Span: TypeAlias = tuple[int, int]  # a start and a size
 # Moves a span of the depth of what is in L1 to L0.

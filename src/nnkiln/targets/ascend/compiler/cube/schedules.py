@@ -8,10 +8,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import DType
 from nnkiln.targets.ascend.chips import BLOCK, FRACTAL_ROWS, Chip
 from nnkiln.targets.ascend.costs import RATES, product_cycles, transfer_cycles
-from nnkiln.targets.ascend.tiles import per_block, rounded_up
+from nnkiln.targets.ascend.tiles import per_block
 
 _SUM_BYTES = 4
 # Of schedules that are this near to the quickest, the one with the fewest instructions wins.
@@ -119,7 +120,7 @@ def _pixels(problem: Problem, patch: tuple[int, int]) -> int:
 
 def _tiles(problem: Problem, patch: tuple[int, int], filters: int) -> int:
     cuts = zip((*problem.plane, problem.filters), (*patch, filters), strict=True)
-    return problem.count * math.prod(-(-length // size) for length, size in cuts)
+    return problem.count * math.prod(ceil_div(length, size) for length, size in cuts)
 
 
 def _estimate(problem: Problem, schedule: Schedule, chip: Chip) -> tuple[float, int]:
@@ -127,10 +128,10 @@ def _estimate(problem: Problem, schedule: Schedule, chip: Chip) -> tuple[float, 
     rates, size = RATES[chip.name], problem.dtype.itemsize
     rows, columns = math.prod(schedule.patch), schedule.filters
     tiles = _tiles(problem, schedule.patch, columns)
-    turns = -(-tiles // schedule.cores)
-    loads = -(-problem.channels // schedule.channels)
+    turns = ceil_div(tiles, schedule.cores)
+    loads = ceil_div(problem.channels, schedule.channels)
     deep = schedule.channels * problem.taps
-    depth, steps = min(schedule.depth, deep), loads * -(-deep // schedule.depth)
+    depth, steps = min(schedule.depth, deep), loads * ceil_div(deep, schedule.depth)
     in_steps = rounded_up(problem.channels, problem.depth_unit) * problem.taps / depth
 
     def loading(elements: int) -> float:
@@ -142,7 +143,7 @@ def _estimate(problem: Problem, schedule: Schedule, chip: Chip) -> tuple[float, 
     weights = loading(deep * columns)
     features = loading(_pixels(problem, schedule.patch) * schedule.channels)
     # Weights that are loaded whole stay in L1 for the tiles that follow.
-    reuses = 1 if loads > 1 else min(turns, tiles // -(-problem.filters // columns))
+    reuses = 1 if loads > 1 else min(turns, tiles // ceil_div(problem.filters, columns))
     load = features + weights / reuses
     move = sum(
         transfer_cycles(chip, "L1", memory, width * depth * size)

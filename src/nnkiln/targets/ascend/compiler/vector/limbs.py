@@ -16,6 +16,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Value
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 from nnkiln.passes.ranges import Range
 from nnkiln.targets.ascend.compiler.vector.builder import Arithmetic, integers
@@ -70,7 +71,7 @@ def _range(b: Arithmetic, x: Factor) -> Range:
 
 
 def _count(bounds: Range, width: int) -> int:
-    return max(1, -(-max(~bounds[0], bounds[1], 0).bit_length() // width))
+    return max(1, ceil_div(max(~bounds[0], bounds[1], 0).bit_length(), width))
 
 
 def _limbs(b: Arithmetic, x: Factor, width: int) -> dict[int, Value]:
@@ -101,7 +102,7 @@ def _cost(
         for (i, first), (j, second) in itertools.product(enumerate(firsts), enumerate(seconds)):
             bounds[i + j] += first * second
     carry = 0
-    for column in range(-(-shift // width)):
+    for column in range(ceil_div(shift, width)):
         if (total := bounds[column] + carry) >= 2**31:
             return None
         carry = (total >> width) + 1

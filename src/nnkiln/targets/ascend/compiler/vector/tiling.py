@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from nnkiln.ir.graph import Graph
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Shape
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import BLOCK, Chip
 from nnkiln.targets.ascend.compiler.vector.demands import Piece, Span, Work, loads, works
 from nnkiln.targets.ascend.compiler.vector.forms import FOLDS, FORMS
-from nnkiln.targets.ascend.tiles import rounded_up
 
 # A program with fewer instructions is preferred to one that is up to this much faster.
 _TOLERANCE = 1.25
@@ -61,7 +61,7 @@ def _boxes(shape: Shape, whole: Collection[int]) -> Iterator[Shape]:
         pieces = 1
         while box[axis] > 1:
             pieces += max(1, pieces // 2)
-            if (size := -(-shape[axis] // pieces)) < box[axis]:
+            if (size := ceil_div(shape[axis], pieces)) < box[axis]:
                 box[axis] = size
                 yield tuple(box)
 
@@ -73,9 +73,9 @@ def _bytes(piece: Piece, itemsize: int | None = None) -> int:
 
 def _estimate(chip: Chip, chain: Graph, shape: Shape, box: Shape) -> Tiling | None:
     """None if it does not fit. A tile in the middle stands for all."""
-    tiles = math.prod(-(-n // size) for n, size in zip(shape, box, strict=True))
+    tiles = math.prod(ceil_div(n, size) for n, size in zip(shape, box, strict=True))
     tasks = min(tiles, chip.cores["aiv"])
-    turns = -(-tiles // tasks)
+    turns = ceil_div(tiles, tasks)
     middle = tuple(Span((n - size) // 2, size) for n, size in zip(shape, box, strict=True))
     todo, result = works(chain, middle), Piece(chain.outputs[0], middle)
     loaded = loads(todo)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.errors import FormatError
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.targets.ascend.chips import BLOCK
 from nnkiln.targets.ascend.opcodes.layout import REPACKINGS
 from nnkiln.targets.ascend.opcodes.requirements import is_same_place, need, need_shape, need_type
@@ -83,7 +84,7 @@ def _staged(source: Tile, target: Tile, scratch: Tile, atomic: str) -> Iterator[
     for axis, size in enumerate(source.shape):
         step = math.lcm(source.axes[axis].block, target.axes[axis].block)
         if size > step:
-            half = -(-size // (2 * step)) * step
+            half = ceil_div(size, 2 * step) * step
             for start, count in ((0, half), (half, size - half)):
                 parts = (along(tile, axis, start, count) for tile in (source, target))
                 yield from _staged(next(parts), next(parts), scratch, atomic)

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.targets.ascend.opcodes.lowered.routes import carved, moved, need_apart, scratch_in
 from nnkiln.targets.ascend.opcodes.lowered.row import lowered
 from nnkiln.targets.ascend.opcodes.requirements import need, need_layout, need_shape
@@ -13,7 +14,7 @@ from nnkiln.targets.ascend.opcodes.sorting import GROUP, RECORD_BYTES
 from nnkiln.targets.ascend.opcodes.table import REQUIRED, enter, instruction
 from nnkiln.targets.ascend.opcodes.vector_rules import checked_axis
 from nnkiln.targets.ascend.program import Instruction
-from nnkiln.targets.ascend.tiles import Tile, rounded_up
+from nnkiln.targets.ascend.tiles import Tile
 
 
 def _renamed(name: str) -> Callable[[Instruction], list[Instruction]]:

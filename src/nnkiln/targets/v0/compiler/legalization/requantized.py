@@ -11,6 +11,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT16, INT32, INT64, Array, limits
 from nnkiln.passes.expansions.movement import padded
 from nnkiln.passes.rewriting import Rules
@@ -87,7 +88,7 @@ def _stays_in_range(conv: Node, rescale: Node) -> bool:
 
 def _as_terms(bias: Array) -> Array:
     """A row of nearly equal 16-bit integers that add up to each bias."""
-    count = max(1, -(-int(np.abs(bias).max()) // limits(INT16)[1]))
+    count = max(1, ceil_div(int(np.abs(bias).max()), limits(INT16)[1]))
     return np.asarray((bias[:, np.newaxis] + np.arange(count)) // count)
 
 
