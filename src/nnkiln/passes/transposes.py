@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value
+from nnkiln.ir.sizes import permuted
 from nnkiln.ir.types import Shape, inverse_order
 from nnkiln.passes.shuffles import with_shuffled_axes_last
 from nnkiln.passes.unit_axes import with_transposes_unblocked
@@ -25,14 +26,10 @@ from nnkiln.passes.unit_axes import with_transposes_unblocked
 Order: TypeAlias = tuple[int, ...]
 
 
-def _permuted(entries: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
-    return tuple(entries[axis] for axis in order)
-
-
 # What an attribute becomes when the axes are put in another order.
 _TURNED_ATTRIBUTES: dict[str, Callable[[Any, Order], Any]] = {
     "axis": lambda axis, order: order.index(axis),
-    **dict.fromkeys(("start", "size", "padding", "multiples"), _permuted),
+    **dict.fromkeys(("start", "size", "padding", "multiples"), permuted),
 }
 _ORDERLESS = {op for op, each in OPS.items() if each.kind in (Kind.ELEMENTWISE, Kind.REDUCTION)}
 _ORDERLESS |= {"concat", "cumsum", "pad", "reverse", "slice", "tile"}
@@ -56,7 +53,7 @@ class _Crossing:
 
     def cost(self, order: Order) -> int:
         change = order if self.is_entry else inverse_order(order)
-        return _moved(self.shape, _permuted(_permuted(self.before, change), self.after))
+        return _moved(self.shape, permuted(permuted(self.before, change), self.after))
 
     @property
     def best_order(self) -> Order:
@@ -169,7 +166,7 @@ def _rebuilt(graph: Graph, orders: Mapping[Node, Order], into_subgraphs: bool = 
 
     def transposed(x: Value, order: Order) -> Value:
         while (inner := b.producer(x)) and inner.op == "transpose":
-            source, merged = inner.inputs[0], _permuted(inner.attrs["perms"], order)
+            source, merged = inner.inputs[0], permuted(inner.attrs["perms"], order)
             if _moved(source.shape, merged) > _moved(x.shape, order):
                 break
             x, order = source, merged
@@ -188,7 +185,7 @@ def _rebuilt(graph: Graph, orders: Mapping[Node, Order], into_subgraphs: bool = 
         if node.op == "resize":
             images, channels, *plane = operands[0].shape
             y = b.op("resize", b.reshape(operands[0], (images * channels, *plane, 1)), **node.attrs)
-            y = b.reshape(y, _permuted(node.output.shape, order))
+            y = b.reshape(y, permuted(node.output.shape, order))
         else:
             y = b.op(node.op, *operands, **{**node.attrs, **attrs})
         return transposed(y, inverse_order(order))

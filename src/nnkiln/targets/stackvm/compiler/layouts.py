@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from nnkiln.ir.sizes import permuted
 from nnkiln.ir.types import DType, Shape
 from nnkiln.targets.strides import row_major_strides
 
@@ -73,7 +73,3 @@ class Tensor:
 
 def plain(shape: Shape) -> Shape:
     return tuple(range(len(shape)))
-
-
-def permuted(items: Sequence[int], order: Shape) -> Shape:
-    return tuple(items[axis] for axis in order)

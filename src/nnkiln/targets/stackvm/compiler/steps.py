@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Value
+from nnkiln.ir.sizes import permuted
 from nnkiln.ir.types import BOOL, Array, DType, Shape
 from nnkiln.targets.bytecode.encoding import Label
 from nnkiln.targets.stackvm.compiler.abilities import Abilities, BlockedError
-from nnkiln.targets.stackvm.compiler.layouts import Buffer, Tensor, permuted, plain
+from nnkiln.targets.stackvm.compiler.layouts import Buffer, Tensor, plain
 from nnkiln.targets.stackvm.container import DATATYPES
 
 _DATATYPE_WORDS = {dtype: word for word, dtype in DATATYPES.items()} | {BOOL: "u8"}

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import permuted
 from nnkiln.ir.types import FLOAT32, Shape
 from nnkiln.passes.expansions.ranks import aligned
 from nnkiln.targets.stackvm.compiler.abilities import BlockedError
-from nnkiln.targets.stackvm.compiler.layouts import Tensor, permuted
+from nnkiln.targets.stackvm.compiler.layouts import Tensor
 from nnkiln.targets.stackvm.compiler.steps import (
     Address,
     Padding,
