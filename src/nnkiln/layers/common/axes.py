@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from nnkiln.core.checks import MOST_COUNT
 from nnkiln.errors import GraphError
@@ -31,11 +31,6 @@ def with_new_axis(shape: Shape, axis: int) -> tuple[Shape, int]:
         raise GraphError(f"the shape {list(shape)} has no place for a new axis {axis}")
     axis %= len(shape) + 1
     return (*shape[:axis], 1, *shape[axis:]), axis
-
-
-def replaced(shape: Sequence[int], axis: int, *sizes: int) -> Shape:
-    """The shape with any number of sizes in the place of one axis."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def check_shape(operand: Operand, *shape: int) -> None:

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT32, DType
-from nnkiln.layers.common.axes import check_single, replaced
+from nnkiln.layers.common.axes import check_single
 from nnkiln.layers.table import Operand, Result, core_dtype, for_each
 
 # Moving an element takes no arithmetic, so these are more than most of LiteRT's kernels take.
@@ -85,8 +86,8 @@ def boxed(builder: Builder, x: Value, start: Sequence[int], size: Sequence[int])
 
 
 def sliced(builder: Builder, x: Value, axis: int, start: int, size: int) -> Value:
-    corner = replaced([0] * len(x.shape), axis, start)
-    return boxed(builder, x, corner, replaced(x.shape, axis, size))
+    corner = resized([0] * len(x.shape), axis, start)
+    return boxed(builder, x, corner, resized(x.shape, axis, size))
 
 
 def joined(builder: Builder, parts: Sequence[Value], axis: int) -> Value:

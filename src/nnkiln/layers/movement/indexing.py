@@ -10,13 +10,13 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8, Shape, limits
 from nnkiln.layers.common.axes import (
     check_least_rank,
     check_shape,
     read_integer,
     read_sizes,
-    replaced,
     resolve_axis,
 )
 from nnkiln.layers.movement.basics import (
@@ -137,7 +137,7 @@ def segment_sum(layer: Layer, x: Operand, segment_ids: Operand) -> Value | Sized
     last = builder.reshape(sliced(builder, ids, 0, count - 1, 1), ())
     length = builder.op("add", builder.op("clamp", last, low=0, high=count - 1), 1)
     bound = count if length.data is None else int(length.data)
-    zeros = broadcast_to(builder, constant(0, x.dtype), replaced(x.shape, 0, bound))
+    zeros = broadcast_to(builder, constant(0, x.dtype), resized(x.shape, 0, bound))
     sums = _scattered(builder, zeros, builder.reshape(ids, [count, 1]), x.value, "add")
     return Sized(sums, length) if length.data is None else sums
 
@@ -176,7 +176,7 @@ for _name, _combine in _SEGMENT_COMBINERS.items():
 
 def _gathered(builder: Builder, x: Value, indices: Value, axis: int = 0, shared: int = 0) -> Value:
     """The first `shared` axes of x and of the indices go together."""
-    shape = replaced(x.shape, axis, *indices.shape[shared:])
+    shape = resized(x.shape, axis, *indices.shape[shared:])
     batch, between = math.prod(x.shape[:shared]), math.prod(x.shape[shared:axis])
     length, count = x.shape[axis], math.prod(indices.shape[shared:])
     if indices.data is not None and indices.data.size == 1 and 0 <= indices.data.item() < length:

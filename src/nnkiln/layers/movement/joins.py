@@ -9,14 +9,9 @@ import numpy as np
 
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT8, UINT8, limits
-from nnkiln.layers.common.axes import (
-    check_shape,
-    read_integer,
-    replaced,
-    resolve_axis,
-    with_new_axis,
-)
+from nnkiln.layers.common.axes import check_shape, read_integer, resolve_axis, with_new_axis
 from nnkiln.layers.movement.basics import are_quantized_alike, for_every_type, joined, sliced
 from nnkiln.layers.table import Layer, Operand, layer_op
 
@@ -40,7 +35,7 @@ def concatenation(layer: Layer, *parts: Operand) -> Value:
     first = values[0].shape
     axis = resolve_axis(layer.options.get("axis", 0), first)
     for shape in (value.shape for value in values):
-        if len(shape) != len(first) or replaced(shape, axis) != replaced(first, axis):
+        if len(shape) != len(first) or resized(shape, axis) != resized(first, axis):
             raise GraphError(
                 f"the shapes {list(first)} and {list(shape)} may differ only along axis {axis}"
             )
@@ -62,7 +57,7 @@ def unpack(layer: Layer, x: Operand) -> list[Value]:
     count = _check_count(layer, "num", len(layer.results), "results")
     axis = resolve_axis(layer.options.get("axis", 0), x.shape)
     parts = _cut(layer, x, axis, [1] * count)
-    return [layer.builder.reshape(part, replaced(x.shape, axis)) for part in parts]
+    return [layer.builder.reshape(part, resized(x.shape, axis)) for part in parts]
 
 
 @layer_op("SPLIT", "axis input", for_every_type("int32 T -> T..."))

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.sizes import ceil_div
+from nnkiln.ir.sizes import ceil_div, resized
 from nnkiln.ir.types import INT64
-from nnkiln.layers.common.axes import check_one_for_each_axis, check_shape, replaced
+from nnkiln.layers.common.axes import check_one_for_each_axis, check_shape
 from nnkiln.layers.movement.basics import (
     boxed,
     check_between,
@@ -206,6 +206,6 @@ def _dynamic_box(builder: Builder, x: Value, spans: Sequence[Span]) -> Value:
 
 def _every_nth(builder: Builder, x: Value, axis: int, first: int, count: int, step: int) -> Value:
     whole_rows = padded_along(builder, x, axis, after=count * step - x.shape[axis])
-    rows = builder.reshape(whole_rows, replaced(x.shape, axis, count, step))
+    rows = builder.reshape(whole_rows, resized(x.shape, axis, count, step))
     column = sliced(builder, rows, axis + 1, first, 1)
-    return builder.reshape(column, replaced(x.shape, axis, count))
+    return builder.reshape(column, resized(x.shape, axis, count))

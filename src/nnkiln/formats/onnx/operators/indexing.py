@@ -12,8 +12,9 @@ from nnkiln.core.checks import NUMBERS, WIDE, check_elements, check_same_dtype
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, Shape, is_float
-from nnkiln.layers.common.axes import replaced, resolve_axis
+from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.common.rows import filled, take_along_rows
 from nnkiln.layers.movement.basics import boxed, check_between, positions, tiled
 from nnkiln.layers.movement.indexing import row_numbers
@@ -25,14 +26,14 @@ _OF_TRUTH_VALUES = {"add": "maximum", "mul": "minimum"}
 
 def as_rows(b: Builder, x: Value, axis: int) -> Value:
     """A matrix with a row for each line of x along the axis."""
-    moved = b.transpose(x, (*replaced(range(len(x.shape)), axis), axis))
+    moved = b.transpose(x, (*resized(range(len(x.shape)), axis), axis))
     return b.reshape(moved, (math.prod(moved.shape[:-1]), x.shape[axis]))
 
 
 def from_rows(b: Builder, rows: Value, shape: Shape, axis: int) -> Value:
     """Undoes `as_rows` of a tensor of that shape. The rows may have another length by now."""
     last = len(shape) - 1
-    moved = b.reshape(rows, (*replaced(shape, axis), rows.shape[1]))
+    moved = b.reshape(rows, (*resized(shape, axis), rows.shape[1]))
     return b.transpose(moved, (*range(axis), last, *range(axis, last)))
 
 
@@ -56,7 +57,7 @@ def gather_along(t: Translation, x: Value, indices: Value, axis: int) -> Value:
     b = t.builder
     if span := _evenly_spaced(indices, x.shape[axis]):
         spans = [span if each == axis else Span(0, size) for each, size in enumerate(x.shape)]
-        return b.reshape(take_spans(b, x, spans), replaced(x.shape, axis, *indices.shape))
+        return b.reshape(take_spans(b, x, spans), resized(x.shape, axis, *indices.shape))
     return t.layer("GATHER", x, indices, axis=axis)
 
 
@@ -91,7 +92,7 @@ def scatter_elements(t: Translation, x: Value, indices: Value, updates: Value) -
 def _along_lines(t: Translation, x: Value, indices: Value) -> tuple[int, Value, Value]:
     """The axis, the part of x that the indices reach, and a row of them for each of its lines."""
     b, axis = t.builder, resolve_axis(t.integer("axis", 0), x.shape)
-    box = replaced(indices.shape, axis, x.shape[axis])
+    box = resized(indices.shape, axis, x.shape[axis])
     if len(indices.shape) != len(x.shape) or any(map(int.__gt__, box, x.shape)):
         raise GraphError(
             f"the indices {indices.type} must have the rank of the data {x.type}, "
@@ -177,7 +178,7 @@ def tensor_scatter(t: Translation, cache: Value, update: Value, starts: Value | 
     if not axis or len(update.shape) != len(cache.shape) or update.shape[axis] > cache.shape[axis]:
         raise GraphError(f"{update.type} cannot be written into {cache.type} along axis {axis}")
     batch, room, count = cache.shape[0], cache.shape[axis], update.shape[axis]
-    _check_updates(cache, update, replaced(cache.shape, axis, count))
+    _check_updates(cache, update, resized(cache.shape, axis, count))
     if starts is None:
         starts = tiled(b, constant([0], INT32), [batch])
     if starts.shape != (batch,) or not WIDE.includes(starts.dtype):

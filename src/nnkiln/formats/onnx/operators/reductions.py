@@ -11,8 +11,9 @@ from nnkiln.core.checks import NUMBERS, check_elements
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import BOOL, FLOAT64, INT32, INT64, is_float, is_integer
-from nnkiln.layers.common.axes import replaced, resolve_axes, resolve_axis
+from nnkiln.layers.common.axes import resolve_axes, resolve_axis
 from nnkiln.layers.common.floats import widened
 from nnkiln.layers.reducing.reductions import reduce_over
 
@@ -122,7 +123,7 @@ def _position_of_extreme(greatest: bool, t: Translation, x: Value) -> Value:
         position = t.op("sub", x.shape[axis] - 1, from_end)
     else:
         position = t.op("argmax", keys, axis=axis)
-    shape = replaced(x.shape, axis, 1) if t.integer("keepdims", 1) else position.shape
+    shape = resized(x.shape, axis, 1) if t.integer("keepdims", 1) else position.shape
     return t.builder.reshape(t.builder.cast(position, INT64), shape)
 
 

@@ -8,8 +8,9 @@ from nnkiln.core.control import for_loop
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT32
-from nnkiln.layers.common.axes import replaced, resolve_axis
+from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.common.floats import in_float32, widened
 from nnkiln.layers.movement.basics import broadcast_to, flipped
 
@@ -40,8 +41,8 @@ def _axis(t: Translation, x: Value, axis: Value) -> int:
 
 def _products(b: Builder, x: Value, axis: int, exclusive: bool) -> Value:
     """In order, since another grouping of the factors might overflow where this one does not."""
-    row = replaced(x.shape, axis, 1)
-    direction = constant(replaced([0] * len(x.shape), axis, 1), INT32)
+    row = resized(x.shape, axis, 1)
+    direction = constant(resized([0] * len(x.shape), axis, 1), INT32)
 
     def step(inner: Builder, turn: Value, before: Value, rows: Value) -> list[Value]:
         corner = inner.op("mul", direction, turn)

@@ -14,8 +14,9 @@ from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.reader import PREFIX, UNTYPED
 from nnkiln.formats.onnx.translation import Translation, onnx_structure
 from nnkiln.ir.graph import ABSENT, Node, Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT64
-from nnkiln.layers.common.axes import replaced, resolve_axis, with_new_axis
+from nnkiln.layers.common.axes import resolve_axis, with_new_axis
 from nnkiln.layers.common.rows import part
 from nnkiln.layers.scope import Items, Lowered, identity
 from nnkiln.layers.structure.control import subgraph
@@ -77,7 +78,7 @@ def split_to_sequence(t: Translation) -> list[Lowered]:
     starts = itertools.accumulate(sizes, initial=0)
     parts = [part(b, x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
     if split is None and not t.integer("keepdims", 1):
-        parts = [b.reshape(each, replaced(x.shape, axis)) for each in parts]
+        parts = [b.reshape(each, resized(x.shape, axis)) for each in parts]
     return [Items(tuple(map(t.held, parts)))]
 
 

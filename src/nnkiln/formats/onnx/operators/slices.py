@@ -12,9 +12,9 @@ from nnkiln.formats.onnx.operators.offsets import distance
 from nnkiln.formats.onnx.operators.shapes import distinct_axes, given_list, single
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.sizes import ceil_div
+from nnkiln.ir.sizes import ceil_div, resized
 from nnkiln.ir.types import INT64
-from nnkiln.layers.common.axes import replaced, resolve_axis
+from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.movement.basics import boxed, flipped, joined, padded, sliced, tiled
 from nnkiln.layers.movement.slices import Span, take_spans
 
@@ -145,7 +145,7 @@ def _cropped(b: Builder, x: Value, margins: Sequence[tuple[int, int]]) -> Value:
 
 def _repeated(b: Builder, x: Value, axis: int, length: int) -> Value:
     """Whole copies of x along an axis, enough for that length."""
-    return tiled(b, x, replaced([1] * len(x.shape), axis, max(ceil_div(length, x.shape[axis]), 1)))
+    return tiled(b, x, resized([1] * len(x.shape), axis, max(ceil_div(length, x.shape[axis]), 1)))
 
 
 def _last(b: Builder, x: Value, axis: int, count: int) -> Value:

@@ -9,8 +9,9 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, INT32, INT64, UINT8
-from nnkiln.layers.common.axes import replaced, resolve_axis
+from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.common.rows import positions, take_along_rows
 from nnkiln.layers.movement.basics import boxed, check_between, tiled
 from nnkiln.targets.stackvm.tensors.reductions import is_position
@@ -64,7 +65,7 @@ def gather_elements(op: Operation, src: Number, indices: Number, dst: Number) ->
     axis, last = resolve_axis(op["axis"], x.shape), len(x.shape) - 1
     if len(picks.shape) != len(x.shape):
         raise GraphError(f"{picks.type} must have as many axes as {x.type}")
-    x = boxed(b, x, [0] * len(x.shape), replaced(picks.shape, axis, x.shape[axis]))
+    x = boxed(b, x, [0] * len(x.shape), resized(picks.shape, axis, x.shape[axis]))
     swap = [{axis: last, last: axis}.get(each, each) for each in range(len(x.shape))]
     x, picks = b.transpose(x, swap), b.transpose(_wrapped(b, picks, x.shape[axis]), swap)
     matrices = (b.reshape(v, (math.prod(v.shape[:-1]), v.shape[-1])) for v in (x, picks))

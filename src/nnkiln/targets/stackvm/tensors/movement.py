@@ -10,8 +10,9 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import DType, Shape, is_float
-from nnkiln.layers.common.axes import replaced, resolve_axis
+from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.movement.basics import (
     boxed,
     broadcast_to,
@@ -55,7 +56,7 @@ def concat(op: Operation, *popped: Number) -> None:
     if not lengths or len(lengths) != op["num_src"]:
         raise GraphError(f"{op['num_src']} inputs cannot have the lengths {list(lengths)}")
     parts = [
-        op.read(src, op.dtype(), replaced(shape, axis, n), integer(strides, "a register"))
+        op.read(src, op.dtype(), resized(shape, axis, n), integer(strides, "a register"))
         for n, src, strides in zip(lengths, sources[::2], sources[1::2], strict=True)
     ]
     op.write(dst, op.declared(joined(op.b, parts, axis)))
@@ -104,8 +105,8 @@ def pad(op: Operation, src: Number, dst: Number, value: Number) -> None:
 def _dilated(b: Builder, x: Value, axis: int, gap: int, fill: Value) -> Value:
     length = x.shape[axis]
     margins = [(0, gap if each == axis + 1 else 0) for each in range(len(x.shape) + 1)]
-    rows = padded(b, b.reshape(x, replaced(x.shape, axis, length, 1)), fill, margins)
-    y = b.reshape(rows, replaced(x.shape, axis, length * (gap + 1)))
+    rows = padded(b, b.reshape(x, resized(x.shape, axis, length, 1)), fill, margins)
+    y = b.reshape(rows, resized(x.shape, axis, length * (gap + 1)))
     return sliced(b, y, axis, 0, max(y.shape[axis] - gap, 0))
 
 
@@ -117,7 +118,7 @@ def _extended(b: Builder, x: Value, axis: int, before: int, after: int, mode: st
         )
     if mode == "edge":
         ends = [
-            tiled(b, sliced(b, x, axis, place, 1), replaced([1] * len(x.shape), axis, count))
+            tiled(b, sliced(b, x, axis, place, 1), resized([1] * len(x.shape), axis, count))
             for place, count in ((0, before), (length - 1, after))
         ]
     else:

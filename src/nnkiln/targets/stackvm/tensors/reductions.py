@@ -10,8 +10,9 @@ from nnkiln.core.builder import Builder
 from nnkiln.core.checks import FLOATS, WIDE, check_elements
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, INT64, Shape, is_float
-from nnkiln.layers.common.axes import replaced, resolve_axes, resolve_axis
+from nnkiln.layers.common.axes import resolve_axes, resolve_axis
 from nnkiln.layers.common.rows import positions, take_along_rows
 from nnkiln.layers.movement.basics import flipped, padded_along, sliced
 from nnkiln.targets.stackvm.tensors.table import Number, Operation, defines, real
@@ -95,14 +96,14 @@ def reduce_arg(op: Operation, src: Number, dst: Number) -> None:
         found = b.op("sub", x.shape[axis] - 1, from_end)
     else:
         found = b.op("argmax", x, axis=axis)
-    found = b.reshape(b.cast(found, op.dtype("datatype_dest")), replaced(x.shape, axis, 1))
+    found = b.reshape(b.cast(found, op.dtype("datatype_dest")), resized(x.shape, axis, 1))
     _write_reduced(op, dst, found, axes)
 
 
 def is_position(b: Builder, indices: Value, shape: Shape, axis: int) -> Value:
     """A mask of this shape: true along `axis` where `indices`, which lack that axis, say."""
-    places = b.reshape(positions(b, shape[axis]), replaced([1] * len(shape), axis, shape[axis]))
-    return b.op("equal", b.reshape(indices, replaced(shape, axis, 1)), places)
+    places = b.reshape(positions(b, shape[axis]), resized([1] * len(shape), axis, shape[axis]))
+    return b.op("equal", b.reshape(indices, resized(shape, axis, 1)), places)
 
 
 @defines("hardmax")
