@@ -33,8 +33,9 @@ def with_new_axis(shape: Shape, axis: int) -> tuple[Shape, int]:
     return (*shape[:axis], 1, *shape[axis:]), axis
 
 
-def check_shape(operand: Operand, *shape: int) -> None:
-    if operand.shape != shape:
+def check_shape(operand: Operand | None, *shape: int) -> None:
+    """An absent operand passes."""
+    if operand is not None and operand.shape != shape:
         raise GraphError(
             f"the {operand.role} must have the shape {list(shape)}, not {list(operand.shape)}"
         )

@@ -5,21 +5,12 @@ from __future__ import annotations
 import math
 
 from nnkiln.core.builder import Builder
-from nnkiln.errors import GraphError, UnsupportedError
+from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import INT32, DType, Shape
-from nnkiln.layers.table import Operand
 
 # A wild number in a file must not make a small model ask for gigabytes of padding.
 _MOST_PADDING = 2**24
-
-
-def expect_shape(operand: Operand | None, *shape: int) -> None:
-    """An absent operand passes."""
-    if operand is not None and operand.shape != shape:
-        raise GraphError(
-            f"the {operand.role} must have the shape {list(shape)}, not {list(operand.shape)}"
-        )
 
 
 def filled(b: Builder, number: float, dtype: DType, shape: Shape) -> Value:

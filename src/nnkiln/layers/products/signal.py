@@ -7,7 +7,8 @@ import math
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import UINT32, UINT64
-from nnkiln.layers.common.rows import expect_shape, fitted
+from nnkiln.layers.common.axes import check_shape
+from nnkiln.layers.common.rows import fitted
 from nnkiln.layers.table import Layer, Operand, layer_op
 
 
@@ -16,7 +17,7 @@ def rfft_2d(layer: Layer, x: Operand, fft_length: Operand) -> Value:
     b = layer.builder
     if len(x.shape) < 2:
         raise GraphError(f"the input must have at least 2 axes, but its shape is {list(x.shape)}")
-    expect_shape(fft_length, 2)
+    check_shape(fft_length, 2)
     height, width = lengths = fft_length.constant().tolist()
     if any(length < 1 or length.bit_count() != 1 for length in lengths):
         raise GraphError(f"fft_length is {lengths}; both must be powers of two")

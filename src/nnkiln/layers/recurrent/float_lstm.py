@@ -5,7 +5,7 @@ from __future__ import annotations
 from nnkiln.core.builder import Builder
 from nnkiln.core.control import Body
 from nnkiln.ir.graph import Value
-from nnkiln.layers.common.rows import expect_shape
+from nnkiln.layers.common.axes import check_shape
 from nnkiln.layers.recurrent.lstm_operands import Gate, Lstm
 from nnkiln.layers.recurrent.sequences import (
     activation,
@@ -29,7 +29,7 @@ def input_sums(layer: Layer, lstm: Lstm, x: Value, aux: Value | None) -> Value:
         return sums
     matrices = [gate.aux_weights for gate in gates if gate.aux_weights]
     for matrix in matrices:
-        expect_shape(matrix, lstm.cells, aux.shape[-1])
+        check_shape(matrix, lstm.cells, aux.shape[-1])
     return b.op("add", sums, float_product(layer, b, aux, stacked(b, matrices)))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nnkiln.errors import GraphError
-from nnkiln.layers.common.rows import expect_shape
+from nnkiln.layers.common.axes import check_shape
 from nnkiln.layers.recurrent.sequences import matrix_shape
 from nnkiln.layers.table import Operand
 
@@ -72,14 +72,14 @@ def gather_lstm(operands: Mapping[str, Operand], depth: int, prefix: str = "") -
     projection_bias = optional("projection_bias")
     projection = (required if projection_bias else optional)("projection_weights")
     outputs = matrix_shape(projection)[0] if projection else cells
-    expect_shape(projection, outputs, cells)
-    expect_shape(projection_bias, outputs)
+    check_shape(projection, outputs, cells)
+    check_shape(projection_bias, outputs)
     for gate in gates:
-        expect_shape(gate.weights, cells, depth)
+        check_shape(gate.weights, cells, depth)
         diagonal = len(gate.recurrent.shape) == 1 and cells == outputs
-        expect_shape(gate.recurrent, *([cells] if diagonal else [cells, outputs]))
+        check_shape(gate.recurrent, *([cells] if diagonal else [cells, outputs]))
         for vector in (gate.bias, gate.peephole, gate.norm):
-            expect_shape(vector, cells)
+            check_shape(vector, cells)
         _check_types(gate.weights, gates[-1].weights)
         if not diagonal:
             _check_types(gate.recurrent, gates[-1].weights)

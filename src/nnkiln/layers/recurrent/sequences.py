@@ -12,7 +12,8 @@ from nnkiln.core.control import Body, for_loop
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT32, Quantization, Shape
-from nnkiln.layers.common.rows import expect_shape, filled, part, row, with_row
+from nnkiln.layers.common.axes import check_shape
+from nnkiln.layers.common.rows import filled, part, row, with_row
 from nnkiln.layers.products import hybrid
 from nnkiln.layers.table import Layer, Operand
 
@@ -64,7 +65,7 @@ def sources(x: Operand, aux: Operand | None, weighted: bool) -> tuple[Operand, O
     """What each direction reads. An auxiliary input without weights is for the backward one."""
     leading = x.shape_of_rank(3)[:2]
     if aux:
-        expect_shape(aux, *leading, aux.shape_of_rank(3)[2])
+        check_shape(aux, *leading, aux.shape_of_rank(3)[2])
     elif weighted:
         raise GraphError("the aux_input is missing, but it has weights")
     return x, aux if aux and not weighted else x

@@ -8,8 +8,9 @@ from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import INT16
+from nnkiln.layers.common.axes import check_shape
 from nnkiln.layers.common.quantized import requantize, rescale
-from nnkiln.layers.common.rows import expect_shape, part
+from nnkiln.layers.common.rows import part
 from nnkiln.layers.recurrent.sequences import (
     ACTIVATIONS,
     HYBRID_NOTE,
@@ -72,7 +73,7 @@ def bidirectional_sequence_rnn(layer: Layer, x: Operand, *operands: Any) -> list
         weights, recurrent, bias, state = operands[4 * way : 4 * way + 4]
         beside = None
         if matrix := aux_weights[way]:
-            expect_shape(matrix, matrix_shape(weights)[0], aux.shape[2])
+            check_shape(matrix, matrix_shape(weights)[0], aux.shape[2])
             beside = float_product(layer, layer.builder, swap_time(layer, aux.value), matrix)
         rows = swap_time(layer, source.value)
         outputs.append(
@@ -95,9 +96,9 @@ def _rnn(
     """The outputs of all steps, with time first. `beside` is added to the input's products."""
     b, (_, batch, depth) = layer.builder, x.shape
     units, _ = matrix_shape(weights)
-    expect_shape(weights, units, depth)
-    expect_shape(recurrent, units, units)
-    expect_shape(bias, units)
+    check_shape(weights, units, depth)
+    check_shape(recurrent, units, units)
+    check_shape(bias, units)
 
     def step(b: Builder, inputs: Value, hidden: Value) -> list[Value]:
         sums = b.op("add", inputs, float_product(layer, b, hidden, recurrent))
@@ -129,10 +130,10 @@ def gru(
 ) -> Value:
     b, (_, batch, depth) = layer.builder, x.shape_of_rank(3)
     _, units = matrix_shape(hidden_weights)
-    expect_shape(hidden_weights, 3 * units, units)
-    expect_shape(input_weights, 3 * units, depth)
+    check_shape(hidden_weights, 3 * units, units)
+    check_shape(input_weights, 3 * units, depth)
     for bias in (hidden_bias, input_bias):
-        expect_shape(bias, 3 * units)
+        check_shape(bias, 3 * units)
 
     def step(b: Builder, inputs: Value, hidden: Value) -> list[Value]:
         feedback = dense(
@@ -170,8 +171,8 @@ def svdf(
     units, spare = divmod(filters, rank)
     if spare:
         raise GraphError(f"the rank is {rank}, which does not divide the {filters} filters")
-    expect_shape(feature_weights, filters, depth)
-    expect_shape(bias, units)
+    check_shape(feature_weights, filters, depth)
+    check_shape(bias, units)
 
     if x.is_integer:
         sums = dense(b, x.value, feature_weights.value, None, x.zero_point)

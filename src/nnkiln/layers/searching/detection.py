@@ -13,8 +13,9 @@ from nnkiln.core.builder import Builder
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, limits
+from nnkiln.layers.common.axes import check_shape
 from nnkiln.layers.common.flexible_options import read_numbers
-from nnkiln.layers.common.rows import expect_shape, fitted, part, positions, take, take_along_rows
+from nnkiln.layers.common.rows import fitted, part, positions, take, take_along_rows
 from nnkiln.layers.searching.suppression import OUT, Kept, suppress
 from nnkiln.layers.table import Layer, Operand, layer_op
 
@@ -60,7 +61,7 @@ def detect(
     """The boxes, their classes, their scores and their count."""
     corners = _decoded(b, encodings, anchors, options)
     box_count, columns = corners.shape[1], predictions.shape_of_rank(3)[2]
-    expect_shape(predictions, 1, box_count, columns)
+    check_shape(predictions, 1, box_count, columns)
     if columns - options.num_classes not in (0, 1):
         raise GraphError(
             f"num_classes is {options.num_classes}, but the predictions have {columns} columns, of "
@@ -132,8 +133,8 @@ def _suppress(
 def _decoded(b: Builder, encodings: Operand, anchors: Operand, options: DetectionOptions) -> Value:
     """The corners, as [4, boxes]. Both operands hold a centre and a size for each box."""
     _, box_count, length = encodings.shape_of_rank(3)
-    expect_shape(encodings, 1, max(box_count, 1), max(length, 4))
-    expect_shape(anchors, box_count, 4)
+    check_shape(encodings, 1, max(box_count, 1), max(length, 4))
+    check_shape(anchors, box_count, 4)
 
     def halves(operand: Operand) -> list[Value]:
         rows = b.transpose(b.reshape(operand.value, operand.shape[-2:]), (1, 0))

@@ -12,7 +12,8 @@ from nnkiln.core.control import while_loop
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT32
-from nnkiln.layers.common.rows import expect_shape, filled, fitted, part, row, with_row
+from nnkiln.layers.common.axes import check_shape
+from nnkiln.layers.common.rows import filled, fitted, part, row, with_row
 from nnkiln.layers.table import Layer, Operand, layer_op
 
 # The score of a box that is no longer a candidate.
@@ -119,9 +120,9 @@ def non_max_suppression_v5(
 ) -> tuple[Value, Value, Value]:
     b = layer.builder
     (box_count,) = scores.shape_of_rank(1)
-    expect_shape(boxes, box_count, 4)
+    check_shape(boxes, box_count, 4)
     for scalar in (max_output_size, iou_threshold, score_threshold, sigma):
-        expect_shape(scalar)
+        check_shape(scalar)
     size = int(max_output_size.constant())
     if size < 0:
         raise GraphError(f"max_output_size is {size}; it must not be negative")
