@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.targets.ascend.opcodes import OPCODES
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode
+from nnkiln.targets.ascend.opcodes.table import Opcode
 
 _INTRODUCTION = """\
 # Ascend tile opcodes

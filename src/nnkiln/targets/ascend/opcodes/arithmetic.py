@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes import vector_rules as rules
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Compute, Cost, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Compute, Cost, Opcode, enter
 from nnkiln.targets.ascend.opcodes.vector_rules import (
     BITS,
     FLOATS,

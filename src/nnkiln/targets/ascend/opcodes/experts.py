@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array, Shape
 from nnkiln.targets.ascend import costs
@@ -32,7 +33,7 @@ from nnkiln.targets.ascend.opcodes.indexing import (
 )
 from nnkiln.targets.ascend.opcodes.requirements import need
 from nnkiln.targets.ascend.opcodes.shmem import missing_signal
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Access, Cost, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Access, Cost, Opcode, enter
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile
 

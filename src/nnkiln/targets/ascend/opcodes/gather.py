@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend import costs
@@ -22,7 +23,7 @@ from nnkiln.targets.ascend.opcodes.indexing import (
     sliced,
 )
 from nnkiln.targets.ascend.opcodes.requirements import need
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Access, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Access, Opcode, enter
 from nnkiln.targets.ascend.opcodes.vector_rules import (
     checked_axis,
     resized,

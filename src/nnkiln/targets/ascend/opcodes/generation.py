@@ -5,13 +5,14 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import FormatError
 from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes import vector_rules as rules
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, enter
+from nnkiln.targets.ascend.opcodes.table import enter
 from nnkiln.targets.ascend.opcodes.vector_rules import Types, row
 from nnkiln.targets.ascend.program import Instruction
 

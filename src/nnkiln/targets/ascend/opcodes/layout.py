@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes.copies import move
 from nnkiln.targets.ascend.opcodes.requirements import integers, need, need_rank, need_shape
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Opcode, enter
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import per_block
 

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Array, Shape
 from nnkiln.targets.ascend import costs
@@ -22,7 +23,7 @@ from nnkiln.targets.ascend.opcodes.requirements import (
     need_type,
     type_of,
 )
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Opcode, enter
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile, per_block
 

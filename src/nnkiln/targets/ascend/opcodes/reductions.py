@@ -10,12 +10,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import FormatError
 from nnkiln.ir.types import Array, DType, Shape
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes import vector_rules as rules
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Compute, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Compute, Opcode, enter
 from nnkiln.targets.ascend.opcodes.vector_rules import FLOATS, PRODUCTS, SUMS, Rule, Types, row
 from nnkiln.targets.ascend.program import Instruction
 

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import FormatError
 from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array, Shape
 from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes import vector_rules as rules
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Opcode, enter
 from nnkiln.targets.ascend.opcodes.vector_rules import Types, row
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend import costs
@@ -20,7 +21,7 @@ from nnkiln.targets.ascend.opcodes.indexing import (
     overwrite_scratch,
 )
 from nnkiln.targets.ascend.opcodes.requirements import atomic_of, need, need_valid_atomic
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Access, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Access, Opcode, enter
 from nnkiln.targets.ascend.opcodes.vector_rules import need_integer, need_word
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import Array, DType
@@ -18,7 +19,7 @@ from nnkiln.targets.ascend import costs
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.opcodes.indexing import expect, expect_like, need_count
 from nnkiln.targets.ascend.opcodes.requirements import need
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
+from nnkiln.targets.ascend.opcodes.table import Opcode, enter
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile
 

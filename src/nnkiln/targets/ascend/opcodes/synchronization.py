@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode, enter
+from nnkiln.core.ops import REQUIRED
+from nnkiln.targets.ascend.opcodes.table import Opcode, enter
 
 _FLAG = {"source": REQUIRED, "target": REQUIRED, "event": REQUIRED}
 

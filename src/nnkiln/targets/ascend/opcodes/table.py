@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import FormatError
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile
-
-REQUIRED: Any = object()
 
 
 class Access(Protocol):

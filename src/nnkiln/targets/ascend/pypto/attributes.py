@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.errors import FormatError
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, Opcode
+from nnkiln.targets.ascend.opcodes.table import Opcode
 from nnkiln.targets.ascend.pypto.records import field, integers, is_integer, looked_up
 
 _PIPES = {0: "S", 1: "V", 2: "M", 3: "MTE1", 4: "MTE2", 5: "MTE3", 10: "FIX"}

@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+from nnkiln.core.ops import REQUIRED
 from nnkiln.ir.sizes import rounded_up
 from nnkiln.targets.ascend.opcodes.lowered.routes import carved, moved, need_apart, scratch_in
 from nnkiln.targets.ascend.opcodes.lowered.row import lowered
 from nnkiln.targets.ascend.opcodes.requirements import need, need_layout, need_shape
 from nnkiln.targets.ascend.opcodes.sorting import GROUP, RECORD_BYTES
-from nnkiln.targets.ascend.opcodes.table import REQUIRED, enter, instruction
+from nnkiln.targets.ascend.opcodes.table import enter, instruction
 from nnkiln.targets.ascend.opcodes.vector_rules import checked_axis
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile
