@@ -13,10 +13,10 @@ from dataclasses import replace
 from nnkiln.errors import within
 from nnkiln.targets.ascend.chips import EVENT_IDS, PIPES, Chip
 from nnkiln.targets.ascend.opcodes import instruction
+from nnkiln.targets.ascend.opcodes.synchronization import BARRIERS
 from nnkiln.targets.ascend.program import Instruction, Program, Task, place
 
 _REQUEST, _REPLY = 0, EVENT_IDS - 1  # the library's ids
-_BARRIERS = {"V": "BAR_V", "M": "BAR_M"}
 
 
 def lower(program: Program) -> Program:
@@ -66,7 +66,7 @@ def _handshake(source: str, target: str) -> Iterator[Instruction]:
 
 def _drain(pipe: str) -> Iterator[Instruction]:
     """A pipe without a barrier of its own waits for itself by way of the scalar pipe."""
-    if pipe in _BARRIERS:
-        yield instruction(_BARRIERS[pipe])
+    if pipe in BARRIERS:
+        yield instruction(BARRIERS[pipe])
     elif pipe != "S":
         yield from _handshake(pipe, "S")

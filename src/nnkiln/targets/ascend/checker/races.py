@@ -9,11 +9,11 @@ from nnkiln.targets.ascend.checker.history import WRITES, Record
 from nnkiln.targets.ascend.checker.source import Source
 from nnkiln.targets.ascend.checker.spans import Bytes
 from nnkiln.targets.ascend.chips import EVENT_IDS, LIBRARY_EVENT_IDS, SEMAPHORES
+from nnkiln.targets.ascend.opcodes.synchronization import BARRIERS
 from nnkiln.targets.ascend.ordering import Ordering, Step
 from nnkiln.targets.ascend.program import Instruction, Task
 from nnkiln.targets.machine import Finding
 
-_BARRIERS = {"V": "BAR_V", "M": "BAR_M"}
 _VERBS = {"read": "reads", "write": "writes", "signal": "signals in", "observe": "waits on"}
 
 
@@ -51,7 +51,7 @@ def _within_task(first: Step, second: Step, source: Source) -> str:
     done_on, (starts_on, ends_on) = _pipes(first)[1], _pipes(second)
     before = f"before instruction {source.position(*second[:2])}"
     if done_on in (starts_on, ends_on):
-        return f"put `{_BARRIERS.get(done_on, 'BAR_ALL')}` {before}"
+        return f"put `{BARRIERS.get(done_on, 'BAR_ALL')}` {before}"
     taken = {
         it.attrs["event"]
         for it in first.task.instructions

@@ -14,12 +14,12 @@ import numpy as np
 from nnkiln.ir.types import Array
 from nnkiln.targets.ascend.chips import BLOCK, EVENT_IDS, PIPES, Chip
 from nnkiln.targets.ascend.opcodes import instruction
+from nnkiln.targets.ascend.opcodes.synchronization import BARRIERS
 from nnkiln.targets.ascend.program import Instruction
 from nnkiln.targets.ascend.tiles import Tile
 
 # The first and the last id belong to the library's routines.
 _EVENTS = range(1, EVENT_IDS - 1)
-_BARRIERS = {"V": "BAR_V", "M": "BAR_M"}
 _NEVER = -1
 
 _Clock = dict[str, int]
@@ -118,8 +118,8 @@ class _Pipes:
         return False
 
     def _barrier(self, position: int, pipe: str) -> None:
-        self.before[position].append(instruction(_BARRIERS.get(pipe, "BAR_ALL")))
-        if pipe in _BARRIERS:
+        self.before[position].append(instruction(BARRIERS.get(pipe, "BAR_ALL")))
+        if pipe in BARRIERS:
             self._clocks[pipe] = _joined(self._clocks[pipe], self._told[self._latest[pipe]])
         else:
             self._clocks = {each: dict(self._latest) for each in self._clocks}

@@ -5,6 +5,8 @@ from __future__ import annotations
 from nnkiln.core.ops import REQUIRED
 from nnkiln.targets.ascend.opcodes.table import Opcode, enter
 
+# The pipes that have a barrier of their own. The others need BAR_ALL.
+BARRIERS = {"V": "BAR_V", "M": "BAR_M"}
 _FLAG = {"source": REQUIRED, "target": REQUIRED, "event": REQUIRED}
 
 enter(
