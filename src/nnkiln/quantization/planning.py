@@ -10,11 +10,11 @@ import numpy as np
 
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import FLOAT32, DType
+from nnkiln.layers.elementwise.activations import FUSED_CLAMPS
 from nnkiln.quantization.rules import RULES, UNFIT, activations, floats
 
 Range: TypeAlias = tuple[float, float]
 
-_CLAMPS = ("NONE", "RELU", "RELU6", "RELU_N1_TO_1")
 # Masks stand for infinity by numbers like -1e9. Beside them all else would round to 0.
 _HUGE = 2.0**29
 _UNBOUNDED = "its values are infinite or huge"
@@ -131,7 +131,7 @@ def _obstacle(node: Node, dtype: DType) -> str | None:
     rule = RULES.get(node.op)
     if not rule or dtype not in rule.dtypes:
         return f"it has no {dtype.name} kernel"
-    if (activation := node.attrs.get("fused_activation_function", "NONE")) not in _CLAMPS:
+    if (activation := node.attrs.get("fused_activation_function", "NONE")) not in FUSED_CLAMPS:
         return f"integer kernels lack the fused {activation}"
     if node.attrs.get("weights_format", "DEFAULT") != "DEFAULT":
         return "its weights are shuffled"

@@ -14,6 +14,7 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import INT16, INT32, INT64, Array, limits
+from nnkiln.layers.common.fixed_point import shift_right
 
 _LOW, _HIGH = limits(INT16)
 
@@ -80,8 +81,8 @@ def _exp_of_negative(a: Array, integer_bits: int) -> Array:
     remainder = a % quarter - quarter
     t = _shift_left(remainder, integer_bits) + q0(1 / 8)
     square = _multiply(t, t)
-    higher = _shift_right(_multiply(square, square), 2) + _multiply(square, t)
-    series = t + _shift_right(_multiply(higher, q0(1 / 3)) + square, 1)
+    higher = shift_right(_multiply(square, square), 2) + _multiply(square, t)
+    series = t + shift_right(_multiply(higher, q0(1 / 3)) + square, 1)
     centre = q0(math.exp(-1 / 8))
     result = np.minimum(centre + _multiply(centre, series), _HIGH)
     for power in range(-2, min(integer_bits, 5)):
@@ -106,11 +107,6 @@ def _multiply(a: Array | int, b: Array | int) -> Array:
 
 def _shift_left(a: Array, count: int) -> Array:
     return np.asarray(np.clip(a << count, _LOW, _HIGH))
-
-
-def _shift_right(a: Array, count: int) -> Array:
-    """With ties away from zero."""
-    return np.asarray(np.sign(a) * ((np.abs(a) + (1 << count >> 1)) >> count))
 
 
 def q0(real: float) -> int:

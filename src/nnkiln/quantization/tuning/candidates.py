@@ -13,6 +13,7 @@ from nnkiln.ir.graph import Node, Value
 from nnkiln.ir.types import Array
 from nnkiln.quantization.planning import Plan, Range, plan_for
 from nnkiln.quantization.rewriting import Rewritten, rewrite
+from nnkiln.quantization.scales import range_of
 from nnkiln.quantization.tuning import equalization, filters, readers, refitting
 from nnkiln.quantization.tuning.histograms import Histogram
 from nnkiln.quantization.tuning.observing import Probe, Survey
@@ -40,7 +41,7 @@ class Candidates:
     def __init__(self, plan: Plan, probe: Probe, samples: Samples, survey: Survey) -> None:
         self._probe, self._samples, self._survey = probe, samples, survey
         self._bits = 8 * plan.dtype.itemsize
-        self._extremes = {x: _extremes(extent) for x, extent in survey.extents.items()}
+        self._extremes = {x: range_of(extent) for x, extent in survey.extents.items()}
         self._plan = plan = plan.given(self._extremes)
         extents = {x: survey.extents[x] for x in plan.tensors}
         self._gains = equalization.channel_gains(plan.graph, extents, _layers(plan), survey.count)
@@ -104,10 +105,6 @@ class Candidates:
             for x, gain in self._gains.items() if equalize else ():
                 arrays[x] *= gain
             yield arrays
-
-
-def _extremes(extents: Array) -> Range:
-    return float(extents.min(initial=0)), float(extents.max(initial=0))
 
 
 def _layers(plan: Plan) -> list[Node]:
