@@ -26,7 +26,7 @@ _NOTE = (
     "A float beyond an integer type saturates, or gives 0 if that has under 8 bits. NaN gives 0. "
     "No strings. Of the floats under 16 bits, all but E4M3FN and E5M2 must be constants."
 )
-_GREATEST_FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+GREATEST_FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 
 
 @onnx_op("Cast", "input", _NOTE)
@@ -86,8 +86,8 @@ def _converted(t: Translation, x: Value, dtype: DType) -> Value:
         return y
     if is_float(x.dtype) and is_integer(dtype):
         return t.op("cast", x, dtype=dtype, rounding="truncate")
-    if dtype.name in _GREATEST_FLOAT8 and t.integer("saturate", 1):
-        greatest = _GREATEST_FLOAT8[dtype.name]
+    if dtype.name in GREATEST_FLOAT8 and t.integer("saturate", 1):
+        greatest = GREATEST_FLOAT8[dtype.name]
         real = widened(t.builder, x) if is_float(x.dtype) else t.builder.cast(x, FLOAT64)
         x = t.op("clamp", real, low=-greatest, high=greatest)
     return t.builder.cast(x, dtype)

@@ -17,6 +17,7 @@ from nnkiln.formats.onnx.affine import (
     requantize,
     stored,
 )
+from nnkiln.formats.onnx.operators.casts import GREATEST_FLOAT8
 from nnkiln.formats.onnx.tensors import element_type
 from nnkiln.formats.onnx.translation import ONNX_OPS, Quantized, Translation, onnx_op
 from nnkiln.formats.onnx.windows import channels_last, spatial_sizes
@@ -37,7 +38,6 @@ _INTEGER_RANGES = {
     "int16": (-32768, 32767),
     "uint16": (0, 65535),
 }
-_GREATEST_FLOATS = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _NOTE = (
     "Per tensor, axis or block, for integers of 2, 4, 8 and 16 bits, float8e4m3fn and float8e5m2."
 )
@@ -90,7 +90,7 @@ def _result_type(t: Translation, zero: _Operand) -> DType:
 )
 def quantize_linear(t: Translation, x: Value, scale: Value, zero: _Operand) -> Value:
     b, dtype = t.builder, _result_type(t, zero)
-    if dtype.name not in _INTEGER_RANGES | _GREATEST_FLOATS:
+    if dtype.name not in _INTEGER_RANGES | GREATEST_FLOAT8:
         raise UnsupportedError(f"to {dtype.name}")
     scale = b.cast(scale, FLOAT32) if is_integer(scale.dtype) else scale
     to = _laid_over(t, x, affine(t, scale, zero, core_dtype(dtype)))
@@ -104,7 +104,7 @@ def quantize_linear(t: Translation, x: Value, scale: Value, zero: _Operand) -> V
         if dtype.name in _INTEGER_RANGES:
             y = stored(t, steps, to.zero, *_INTEGER_RANGES[dtype.name])
         else:
-            steps, most = t.op("add", steps, b.cast(to.zero, FLOAT32)), _GREATEST_FLOATS[dtype.name]
+            steps, most = t.op("add", steps, b.cast(to.zero, FLOAT32)), GREATEST_FLOAT8[dtype.name]
             saturates = t.integer("saturate", 1)
             y = b.cast(t.op("clamp", steps, low=-most, high=most) if saturates else steps, dtype)
     if y.shape != x.shape:
