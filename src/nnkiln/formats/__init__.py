@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,37 +16,37 @@ from nnkiln.ir.module import Module
 from nnkiln.ir.types import Shape
 
 
-def _read_tosa(data: bytes) -> Module:
+def _read_tosa(data: bytes, _: Path | None) -> Module:
     from nnkiln.formats.tosa.importing import to_module
     from nnkiln.formats.tosa.reader import read_graph
 
     return to_module(read_graph(data))
 
 
-def _read_spv(data: bytes) -> Module:
+def _read_spv(data: bytes, _: Path | None) -> Module:
     from nnkiln.formats.spirv import reader
     from nnkiln.formats.tosa.importing import to_module
 
     return to_module(reader.read_module(data))
 
 
-def _read_vgf(data: bytes) -> Module:
+def _read_vgf(data: bytes, _: Path | None) -> Module:
     from nnkiln.formats.spirv.vgf_reader import read_vgf
     from nnkiln.formats.tosa.importing import to_module
 
     return to_module(read_vgf(data))
 
 
-def _read_onnx(data: bytes, model_path: Path | None = None) -> Module:
+def _read_onnx(data: bytes, model_path: Path | None) -> Module:
     from nnkiln.formats.onnx.operators import read_translatable
 
     return read_translatable(data, model_path)
 
 
 # The name of each format, how its files begin, and its reader.
-_READERS: dict[str, tuple[bytes, Callable[[bytes], Module]]] = {
-    "tflite": (rb"....TFL3", functools.partial(read_module, dialect=TFLITE)),
-    "circle": (rb"....CIR0", functools.partial(read_module, dialect=CIRCLE)),
+_READERS: dict[str, tuple[bytes, Callable[[bytes, Path | None], Module]]] = {
+    "tflite": (rb"....TFL3", lambda data, _: read_module(data, dialect=TFLITE)),
+    "circle": (rb"....CIR0", lambda data, _: read_module(data, dialect=CIRCLE)),
     "tosa": (rb"....TOSA", _read_tosa),
     "spv": (rb"\x03\x02\x23\x07|\x07\x23\x02\x03", _read_spv),
     "vgf": (rb"VGF1", _read_vgf),
@@ -89,10 +88,8 @@ def read(data: bytes, model_path: Path | None = None) -> tuple[str, Module]:
     An ONNX model may keep its weights beside `model_path`.
     """
     name = identify(data)
-    if name == "onnx":
-        return name, _read_onnx(data, model_path)
     _, reader = _READERS[name]
-    return name, reader(data)
+    return name, reader(data, model_path)
 
 
 def identify(data: bytes, others: Mapping[str, bytes] | None = None) -> str:
