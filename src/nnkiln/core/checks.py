@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from nnkiln.ir.types import (
     is_integer,
     limits,
 )
+
+Rule: TypeAlias = Callable[..., TensorType | tuple[TensorType, ...]]
 
 # Attributes that count elements fit an int32, so that index arithmetic cannot overflow an int64.
 MOST_COUNT = 2**31 - 1

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from nnkiln.core.checks import (
     BOOLS,
     INTEGERS,
     MOST_COUNT,
     NUMBERS,
+    Rule,
     check_axis,
     check_dtype_attribute,
     check_elements,
@@ -118,7 +118,7 @@ def _while(*operands: TensorType, condition: Graph, body: Graph) -> tuple[Tensor
     return results
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     "argsort": _argsort,
     "assign": _assign,
     "bitcast": _bitcast,
