@@ -9,8 +9,8 @@ from pathlib import Path
 from nnkiln.building import BuildReport, build
 from nnkiln.building.report import layers_text
 from nnkiln.cli import options
+from nnkiln.cli.tensors import tensor_report
 from nnkiln.cli.terminal import note, print_json, say
-from nnkiln.inputs import TensorInfo
 from nnkiln.targets.native.firmware.cores import CHOICES, may_have_fpu
 
 EXAMPLE = "nnkiln build keywords.tflite --cpu cortex-m4 --name kws --ram 16K -o generated"
@@ -87,18 +87,8 @@ def _as_json(report: BuildReport) -> dict[str, object]:
     fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
     return fields | {
         "files": list(map(str, report.files)),
-        "inputs": list(map(_tensor_json, report.inputs)),
-        "outputs": list(map(_tensor_json, report.outputs)),
-    }
-
-
-def _tensor_json(tensor: TensorInfo) -> dict[str, object]:
-    return {
-        "name": tensor.name,
-        "dtype": tensor.dtype.name,
-        "shape": tensor.shape,
-        "scale": tensor.scale,
-        "zero_point": tensor.zero_point,
+        "inputs": list(map(tensor_report, report.inputs)),
+        "outputs": list(map(tensor_report, report.outputs)),
     }
 
 

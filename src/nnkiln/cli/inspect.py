@@ -12,6 +12,7 @@ from typing import Any
 from nnkiln import api
 from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options, work
+from nnkiln.cli.tensors import tensor_row
 from nnkiln.cli.terminal import counted, note, print_json, print_table, say, shape_text
 from nnkiln.core.text import to_text
 from nnkiln.errors import OptionError, UnsupportedError
@@ -179,7 +180,7 @@ def _print_report(report: Report) -> None:
         say(f"{name}: {detail}")
     say()
     ends = [(end, tensor) for end in ("input", "output") for tensor in report[f"{end}s"]]
-    print_table(("", "name", "type", "scale", "zero point"), [_tensor_row(*end) for end in ends])
+    print_table(("", "name", "type", "scale", "zero point"), [tensor_row(*end) for end in ends])
     say()
     if signatures := report["signatures"].items():
         rows = [(key, *map(", ".join, names.values())) for key, names in signatures]
@@ -210,14 +211,6 @@ def _print_report(report: Report) -> None:
     say(f"{'unsupported':<13}{len(report['unsupported']) or 'nothing'}")
     for blocker in report["unsupported"]:
         say(f"  {blocker}")
-
-
-def _tensor_row(end: str, tensor: Report) -> Sequence[str]:
-    shape = shape_text(tensor["shape"], tensor["free_axes"], "unknown_rank" in tensor)
-    type_text = tensor["dtype"] + shape
-    if tensor["scale"] is None:
-        return end, tensor["name"], type_text, "", ""
-    return end, tensor["name"], type_text, f"{tensor['scale']:.6g}", str(tensor["zero_point"])
 
 
 def _layer_row(layer: Report) -> Sequence[str]:

@@ -15,7 +15,8 @@ from nnkiln.cli import options
 from nnkiln.cli.convert import channels_last
 from nnkiln.cli.inputs import add_preparation_options, preparation_of
 from nnkiln.cli.outputs import real_values
-from nnkiln.cli.terminal import counted, note, print_json, print_table, say, shape_text
+from nnkiln.cli.tensors import tensor_report, tensor_row
+from nnkiln.cli.terminal import counted, note, print_json, print_table, say
 from nnkiln.comparison.differences import Tally, as_tuple
 from nnkiln.datasets import Sample, Samples, open_samples
 from nnkiln.errors import OptionError, UnsupportedError, within
@@ -115,8 +116,8 @@ def execute(args: argparse.Namespace) -> int:
         "source": {"path": str(args.model), "bytes": source_bytes},
         "destination": {"path": str(args.output), "bytes": len(data)},
         "scheme": args.scheme,
-        "inputs": list(map(_tensor, result.inputs)),
-        "outputs": list(map(_tensor, result.outputs)),
+        "inputs": list(map(tensor_report, result.inputs)),
+        "outputs": list(map(tensor_report, result.outputs)),
         "trials": list(map(asdict, trials)),
         "notes": list(quantized.notes),
         "check": check,
@@ -198,23 +199,13 @@ def _pairs(
     return zip(samples.passing("checking"), stored, strict=True)
 
 
-def _tensor(tensor: TensorInfo) -> Report:
-    return {
-        "name": tensor.name,
-        "dtype": tensor.dtype.name,
-        "shape": list(tensor.shape),
-        "scale": tensor.scale,
-        "zero_point": tensor.zero_point,
-    }
-
-
 def _print_report(report: Report) -> None:
     before, after, check = report["source"], report["destination"], report["check"]
     share = f"{after['bytes'] / before['bytes']:.0%} of the size"
     say(f"{before['path']}: {counted(before['bytes'], 'byte')}")
     say(f"{after['path']}: {counted(after['bytes'], 'byte')}, {report['scheme']}, {share}")
     say()
-    rows = [_tensor_row(end, x) for end in ("input", "output") for x in report[f"{end}s"]]
+    rows = [tensor_row(end, x) for end in ("input", "output") for x in report[f"{end}s"]]
     print_table(("", "name", "type", "scale", "zero point"), rows)
     say()
     if trials := [Trial(**fields) for fields in report["trials"]]:
@@ -228,13 +219,6 @@ def _print_report(report: Report) -> None:
     inputs = "a random input" if check["is_random"] else counted(check["samples"], "sample")
     for output in check["outputs"]:
         say(f"output '{output['name']}' on {inputs}: {_closeness(output)}")
-
-
-def _tensor_row(end: str, tensor: Report) -> Sequence[str]:
-    row = (end, tensor["name"], tensor["dtype"] + shape_text(tensor["shape"]))
-    if tensor["scale"] is None:
-        return *row, "", ""
-    return *row, f"{tensor['scale']:.6g}", str(tensor["zero_point"])
 
 
 def _closeness(output: Report) -> str:
