@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import INT32, DType, Shape
@@ -23,18 +24,10 @@ def positions(b: Builder, count: int) -> Value:
     return b.op("sub", b.op("cumsum", filled(b, 1, INT32, (count,)), axis=0), 1)
 
 
-def part(b: Builder, x: Value, axis: int, start: int, size: int) -> Value:
-    if size == x.shape[axis]:
-        return x
-    starts, sizes = [0] * len(x.shape), list(x.shape)
-    starts[axis], sizes[axis] = start, size
-    return b.op("slice", x, start=tuple(starts), size=tuple(sizes))
-
-
 def fitted(b: Builder, x: Value, axis: int, size: int) -> Value:
     """Cut short along an axis, or padded with zeros."""
     if size <= x.shape[axis]:
-        return part(b, x, axis, 0, size)
+        return sliced(b, x, axis, 0, size)
     padding = [(0, 0)] * len(x.shape)
     padding[axis] = (0, size - x.shape[axis])
     padded = b.op("pad", x, 0, padding=tuple(padding))

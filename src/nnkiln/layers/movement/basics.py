@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import tiled
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT32, DType
 from nnkiln.layers.common.axes import check_single
 from nnkiln.layers.table import Operand, Result, core_dtype, for_each
@@ -55,11 +55,6 @@ def check_quantized_alike(first: Result, second: Result) -> None:
         )
 
 
-def tiled(builder: Builder, x: Value, multiples: Sequence[int]) -> Value:
-    unchanged = all(multiple == 1 for multiple in multiples)
-    return x if unchanged else builder.op("tile", x, multiples=tuple(multiples))
-
-
 def broadcast_to(builder: Builder, x: Value, shape: Sequence[int]) -> Value:
     aligned = (1,) * (len(shape) - len(x.shape)) + x.shape
     pairs = list(zip(aligned, shape, strict=False))
@@ -78,16 +73,6 @@ def progression(builder: Builder, first: Value, step: Value, count: int) -> Valu
 
 def positions(builder: Builder, count: int, dtype: DType = INT32) -> Value:
     return progression(builder, constant(0, dtype), constant(1, dtype), count)
-
-
-def boxed(builder: Builder, x: Value, start: Sequence[int], size: Sequence[int]) -> Value:
-    whole = tuple(size) == x.shape
-    return x if whole else builder.op("slice", x, start=tuple(start), size=tuple(size))
-
-
-def sliced(builder: Builder, x: Value, axis: int, start: int, size: int) -> Value:
-    corner = resized([0] * len(x.shape), axis, start)
-    return boxed(builder, x, corner, resized(x.shape, axis, size))
 
 
 def joined(builder: Builder, parts: Sequence[Value], axis: int) -> Value:

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import MOST_COUNT
+from nnkiln.core.idioms import tiled
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.layers.common.axes import (
@@ -23,7 +24,6 @@ from nnkiln.layers.movement.basics import (
     positions,
     progression,
     scalar,
-    tiled,
 )
 from nnkiln.layers.table import Layer, Operand, for_each, layer_op
 

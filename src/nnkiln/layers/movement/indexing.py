@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced, tiled
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import resized
@@ -25,8 +26,6 @@ from nnkiln.layers.movement.basics import (
     for_every_type,
     joined,
     scalar,
-    sliced,
-    tiled,
 )
 from nnkiln.layers.table import Layer, Operand, Sized, for_each, layer_op
 

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT8, UINT8, limits
 from nnkiln.layers.common.axes import check_shape, read_integer, resolve_axis, with_new_axis
-from nnkiln.layers.movement.basics import are_quantized_alike, for_every_type, joined, sliced
+from nnkiln.layers.movement.basics import are_quantized_alike, for_every_type, joined
 from nnkiln.layers.table import Layer, Operand, layer_op
 
 _RESCALING = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
 from nnkiln.layers.common.axes import read_margins
@@ -12,7 +13,6 @@ from nnkiln.layers.movement.basics import (
     joined,
     padded,
     scalar,
-    sliced,
     stored_zero,
 )
 from nnkiln.layers.table import Layer, Operand, layer_op

@@ -6,6 +6,7 @@ import itertools
 import math
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import boxed
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import Shape, inverse_order
@@ -18,7 +19,6 @@ from nnkiln.layers.common.axes import (
     resolve_axis,
 )
 from nnkiln.layers.movement.basics import (
-    boxed,
     check_between,
     flipped,
     for_every_type,

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import gathered
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT8, INT32, INT64, UINT8, Array, DType
@@ -235,7 +236,4 @@ def _neighbours(
 
 
 def _take(builder: Builder, x: Value, axis: int, cells: Array) -> Value:
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    rows = builder.reshape(x, (math.prod(before), x.shape[axis], math.prod(after)))
-    indices = builder.op("tile", constant([cells], INT32), multiples=(rows.shape[0], 1))
-    return builder.reshape(builder.op("gather", rows, indices), (*before, len(cells), *after))
+    return gathered(builder, x, axis, constant(cells, INT32))

@@ -6,19 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import boxed, sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import ceil_div, resized
 from nnkiln.ir.types import INT64
 from nnkiln.layers.common.axes import check_one_for_each_axis, check_shape
 from nnkiln.layers.movement.basics import (
-    boxed,
     check_between,
     flipped,
     for_every_type,
     joined,
     padded_along,
-    sliced,
 )
 from nnkiln.layers.table import Layer, Operand, layer_op
 

@@ -9,11 +9,12 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.control import Body, for_loop
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT32, Quantization, Shape
 from nnkiln.layers.common.axes import check_shape
-from nnkiln.layers.common.rows import filled, part, row, with_row
+from nnkiln.layers.common.rows import filled, row, with_row
 from nnkiln.layers.products import hybrid
 from nnkiln.layers.table import Layer, Operand
 
@@ -100,7 +101,7 @@ def joined(b: Builder, parts: Sequence[Value], axis: int) -> Value:
 def split(b: Builder, x: Value, count: int) -> list[Value]:
     """A matrix's columns, in equal parts."""
     size = x.shape[1] // count
-    return [part(b, x, 1, index * size, size) for index in range(count)]
+    return [sliced(b, x, 1, index * size, size) for index in range(count)]
 
 
 def stacked(b: Builder, matrices: Sequence[Operand]) -> Operand:

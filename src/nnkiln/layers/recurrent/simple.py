@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import INT16
 from nnkiln.layers.common.axes import check_shape
 from nnkiln.layers.common.quantized import requantize, rescale
-from nnkiln.layers.common.rows import part
 from nnkiln.layers.recurrent.sequences import (
     ACTIVATIONS,
     HYBRID_NOTE,
@@ -181,7 +181,7 @@ def svdf(
     else:
         features = float_product(layer, b, x.value, feature_weights)
         weights = float_weights(b, time_weights)
-    recent = part(b, state_of(b, state, batch, filters, memory), 2, 1, memory - 1)
+    recent = sliced(b, state_of(b, state, batch, filters, memory), 2, 1, memory - 1)
     memories = b.op("concat", recent, b.reshape(features, (batch, filters, 1)), axis=2)
     layer.assign(state, memories)
 

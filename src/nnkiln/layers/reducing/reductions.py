@@ -12,6 +12,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.control import for_loop
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import BOOL, FLOAT32, INT8, INT16, INT32, INT64, UINT8
@@ -30,7 +31,6 @@ from nnkiln.layers.movement.basics import (
     flipped,
     joined,
     padded_along,
-    sliced,
 )
 from nnkiln.layers.table import Layer, Operand, for_each, layer_op
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, limits
 from nnkiln.layers.common.axes import check_shape
 from nnkiln.layers.common.flexible_options import read_numbers
-from nnkiln.layers.common.rows import fitted, part, positions, take, take_along_rows
+from nnkiln.layers.common.rows import fitted, positions, take, take_along_rows
 from nnkiln.layers.searching.suppression import OUT, Kept, suppress
 from nnkiln.layers.table import Layer, Operand, layer_op
 
@@ -68,7 +69,7 @@ def detect(
             "which only one may be for the background"
         )
     stored = b.reshape(predictions.value, (box_count, columns))
-    stored = part(b, stored, 1, columns - options.num_classes, options.num_classes)
+    stored = sliced(b, stored, 1, columns - options.num_classes, options.num_classes)
 
     select = _by_class if options.use_regular_nms else _by_box
     kept, classes, scores = select(b, corners, stored, predictions, options)
@@ -138,7 +139,9 @@ def _decoded(b: Builder, encodings: Operand, anchors: Operand, options: Detectio
 
     def halves(operand: Operand) -> list[Value]:
         rows = b.transpose(b.reshape(operand.value, operand.shape[-2:]), (1, 0))
-        return [b.cast(_real(b, part(b, rows, 0, start, 2), operand), FLOAT64) for start in (0, 2)]
+        return [
+            b.cast(_real(b, sliced(b, rows, 0, start, 2), operand), FLOAT64) for start in (0, 2)
+        ]
 
     (offsets, growths), (centres, sizes) = halves(encodings), halves(anchors)
     offsets = b.op("divide", offsets, constant([[options.y_scale], [options.x_scale]], FLOAT64))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import BOOL, INT8, INT16, INT32, INT64, is_float, limits
-from nnkiln.layers.common.rows import filled, part, positions, put, take, take_along_rows
+from nnkiln.layers.common.rows import filled, positions, put, take, take_along_rows
 from nnkiln.layers.table import Layer, Operand, Sized, for_each, layer_op
 
 _ORDERED_TYPES = "float32 int8 uint8 int16 int32 int64"
@@ -71,7 +72,7 @@ def where(layer: Layer, condition: Operand) -> Value | Sized:
     # The positions that are not chosen all land in a spare first slot.
     slots = b.op("select", chosen, chosen_so_far, 0)
     packed = put(b, filled(b, 0, INT32, (size + 1,)), slots, positions(b, size))
-    coordinates = _coordinates(b, b.reshape(part(b, packed, 0, 1, size), (size, 1)), shape)
+    coordinates = _coordinates(b, b.reshape(sliced(b, packed, 0, 1, size), (size, 1)), shape)
     return Sized(b.cast(coordinates, INT64), _last(b, chosen_so_far))
 
 
@@ -90,7 +91,7 @@ def _first_occurrences(b: Builder, x: Value) -> Value:
     (size,) = x.shape
     order = b.op("argsort", x, count=size)
     ordered = take(b, x, order)
-    repeats = b.op("equal", part(b, ordered, 0, 1, size - 1), part(b, ordered, 0, 0, size - 1))
+    repeats = b.op("equal", sliced(b, ordered, 0, 1, size - 1), sliced(b, ordered, 0, 0, size - 1))
     runs = b.op("pad", _running_count(b, b.op("logical_not", repeats)), 0, padding=((1, 0),))
     first_of_run = put(b, filled(b, size, INT32, x.shape), runs, order, combine="minimum")
     return put(b, filled(b, 0, INT32, x.shape), order, take(b, first_of_run, runs))
@@ -110,4 +111,4 @@ def _running_count(b: Builder, flags: Value) -> Value:
 
 
 def _last(b: Builder, vector: Value) -> Value:
-    return b.reshape(part(b, vector, 0, vector.shape[0] - 1, 1), ())
+    return b.reshape(sliced(b, vector, 0, vector.shape[0] - 1, 1), ())

@@ -9,11 +9,12 @@ from typing import TypeAlias
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.control import while_loop
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT32
 from nnkiln.layers.common.axes import check_shape
-from nnkiln.layers.common.rows import filled, fitted, part, row, with_row
+from nnkiln.layers.common.rows import filled, fitted, row, with_row
 from nnkiln.layers.table import Layer, Operand, layer_op
 
 # The score of a box that is no longer a candidate.
@@ -138,7 +139,7 @@ def non_max_suppression_v5(
         return b.op("select", b.op("greater_equal", overlaps, iou_threshold.value), OUT, scores)
 
     # A box may be given by either of its diagonals.
-    ends = [part(b, b.transpose(boxes.value, (1, 0)), 0, start, 2) for start in (0, 2)]
+    ends = [sliced(b, b.transpose(boxes.value, (1, 0)), 0, start, 2) for start in (0, 2)]
     corners = b.op("concat", b.op("minimum", *ends), b.op("maximum", *ends), axis=0)
     initial = candidates(b, b.reshape(scores.value, (1, box_count)))
     eligible = b.op("reduce_sum", b.cast(b.op("greater", initial, OUT), INT32), axis=1)
@@ -167,8 +168,8 @@ def _overlaps(b: Builder, corners: Value, box: Value) -> Value:
         height, width = b.op("sub", bottom, top), b.op("sub", right, left)
         return b.op("mul", b.op("maximum", height, 0), b.op("maximum", width, 0))
 
-    many = [b.reshape(part(b, corners, 0, side, 1), corners.shape[1:]) for side in range(4)]
-    one = [part(b, box, 0, side, 1) for side in range(4)]
+    many = [b.reshape(sliced(b, corners, 0, side, 1), corners.shape[1:]) for side in range(4)]
+    one = [sliced(b, box, 0, side, 1) for side in range(4)]
     shared = area(*map(b.op, ("maximum", "maximum", "minimum", "minimum"), many, one))
     union = b.op("sub", b.op("add", area(*one), area(*many)), shared)
     return b.op("select", b.op("greater", shared, 0), b.op("divide", shared, union), 0)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import gathered
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import INT32, limits
-from nnkiln.passes.expansions.movement import gathered, narrowed, padded
+from nnkiln.passes.expansions.movement import narrowed, padded
 from nnkiln.passes.rewriting import Rules
 
 RULES = Rules()

@@ -49,11 +49,3 @@ def taken(b: Builder, x: Value, axis: int, positions: Array) -> Value:
         return b.reshape(x, shape)
     indices = b.op("tile", constant(flat[np.newaxis], INT32), multiples=(outer, 1))
     return b.reshape(b.op("gather", b.reshape(x, (outer, x.shape[axis], inner)), indices), shape)
-
-
-def gathered(b: Builder, x: Value, axis: int, indices: Value) -> Value:
-    """As `taken`, for a vector of indices that may be known only at run time."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    rows = b.reshape(x, (math.prod(before), x.shape[axis], math.prod(after)))
-    each_row = b.op("tile", b.reshape(indices, (1, *indices.shape)), multiples=(rows.shape[0], 1))
-    return b.reshape(b.op("gather", rows, each_row), (*before, *indices.shape, *after))

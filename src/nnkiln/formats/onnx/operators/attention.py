@@ -7,6 +7,7 @@ import math
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import INTEGERS, check_elements, check_int, check_rank
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.operand_checks import check_broadcasts_to, check_floats, check_shape
 from nnkiln.formats.onnx.operators.matrices import product, swapped
@@ -15,7 +16,7 @@ from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import BOOL, FLOAT64, INT32, INT64, DType, Shape
 from nnkiln.layers.common.floats import widened
-from nnkiln.layers.common.rows import part, positions, take
+from nnkiln.layers.common.rows import positions, take
 
 _HEADS_AND_TIME = (0, 2, 1, 3)
 
@@ -91,9 +92,9 @@ def rotary_embedding(t: Translation, x: Value, cos: Value, sin: Value, ids: Valu
 
     tables = for_each_value("sin", sin), for_each_value("cos", cos)
     mode = "GPT_J" if interleaved else "GPT_NEOX"
-    y = t.layer("ROPE", part(b, heads, 3, 0, turned), *tables, mode=mode)
+    y = t.layer("ROPE", sliced(b, heads, 3, 0, turned), *tables, mode=mode)
     if turned < size:
-        y = t.op("concat", y, part(b, heads, 3, turned, size - turned), axis=3)
+        y = t.op("concat", y, sliced(b, heads, 3, turned, size - turned), axis=3)
     return b.cast(b.reshape(y, x.shape), x.dtype)
 
 

@@ -16,6 +16,7 @@ from nnkiln.core.checks import (
     check_rank,
     check_same_dtype,
 )
+from nnkiln.core.idioms import sliced, tiled
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.operators.offsets import distance
 from nnkiln.formats.onnx.operators.shapes import known_number, single
@@ -26,7 +27,7 @@ from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, INT64, DType, Shape, TensorType, is_integer
 from nnkiln.layers.common.axes import MOST_AXES, with_new_axis
-from nnkiln.layers.movement.basics import broadcast_to, positions, progression, sliced, tiled
+from nnkiln.layers.movement.basics import broadcast_to, positions, progression
 from nnkiln.layers.table import core_dtype
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import NUMBERS, WIDE, check_elements, check_same_dtype
+from nnkiln.core.idioms import boxed, tiled
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
@@ -16,7 +17,7 @@ from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, Shape, is_float
 from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.common.rows import filled, take_along_rows
-from nnkiln.layers.movement.basics import boxed, check_between, positions, tiled
+from nnkiln.layers.movement.basics import check_between, positions
 from nnkiln.layers.movement.indexing import row_numbers
 from nnkiln.layers.movement.slices import Span, take_spans
 

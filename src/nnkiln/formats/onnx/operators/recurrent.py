@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import INTEGERS, check_elements, check_rank
 from nnkiln.core.control import for_loop
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.operand_checks import check_floats, check_shape
 from nnkiln.formats.onnx.operators.matrices import product, swapped
@@ -18,7 +19,7 @@ from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import INT32, INT64
 from nnkiln.layers.common.floats import widened
-from nnkiln.layers.common.rows import filled, part, row, with_row
+from nnkiln.layers.common.rows import filled, row, with_row
 from nnkiln.layers.recurrent.sequences import joined, split
 
 _Activation: TypeAlias = Callable[[Builder, Value], Value]
@@ -118,7 +119,8 @@ def _rnn_step(t: Translation, cell: _Cell, sums: Value, hidden: Value) -> list[V
 def _gru_step(t: Translation, cell: _Cell, sums: Value, hidden: Value) -> list[Value]:
     b, size = t.builder, hidden.shape[1]
     (early_sums, late_sums), (early, late) = (
-        (part(b, x, 1, 0, 2 * size), part(b, x, 1, 2 * size, size)) for x in (sums, cell.recurrence)
+        (sliced(b, x, 1, 0, 2 * size), sliced(b, x, 1, 2 * size, size))
+        for x in (sums, cell.recurrence)
     )
     update, reset = split(b, cell.gate(t, 0, product(t, hidden, early, early_sums)), 2)
     if t.integer("linear_before_reset", 0):
@@ -230,7 +232,7 @@ def _run(
 
 def _of_direction(b: Builder, index: int, x: Value) -> Value:
     """A matrix, which for vectors has one row."""
-    chosen = widened(b, part(b, x, 0, index, 1))
+    chosen = widened(b, sliced(b, x, 0, index, 1))
     return b.reshape(chosen, chosen.shape[-2:])
 
 
@@ -240,8 +242,8 @@ def _biases(t: Translation, both: Value, size: int) -> tuple[Value, Value | None
     first, second = split(b, both, 2)
     if first.shape[1] != 3 * size or not t.integer("linear_before_reset", 0):
         return t.op("add", first, second), None
-    early = t.op("pad", part(b, second, 1, 0, 2 * size), 0, padding=((0, 0), (0, size)))
-    return t.op("add", first, early), part(b, second, 1, 2 * size, size)
+    early = t.op("pad", sliced(b, second, 1, 0, 2 * size), 0, padding=((0, 0), (0, size)))
+    return t.op("add", first, early), sliced(b, second, 1, 2 * size, size)
 
 
 def _checked_lengths(b: Builder, lengths: Value, steps: int, batch: int) -> Value | None:

@@ -7,14 +7,15 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import BOOLS, FLOATS, NUMBERS, check_elements, check_rank
 from nnkiln.core.control import for_loop
+from nnkiln.core.idioms import order_reversed, sliced
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.operators.indexing import as_rows, from_rows, gather_along
 from nnkiln.formats.onnx.operators.shapes import known_number, single
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, TensorType, is_float
+from nnkiln.ir.types import BOOL, FLOAT32, INT32, INT64, UINT8, TensorType
 from nnkiln.layers.common.axes import resolve_axis
-from nnkiln.layers.common.rows import filled, part, positions, put, row, take
+from nnkiln.layers.common.rows import filled, positions, put, row, take
 from nnkiln.layers.searching.sorting import with_nan_lowest
 from nnkiln.layers.searching.suppression import OUT, suppress
 from nnkiln.layers.table import Sized
@@ -24,12 +25,7 @@ def _cut(b: Builder, x: Value, length: Value, axis: int = 0) -> Value | Sized:
     """The first `length` along the axis. If that is a constant, the shape stays static."""
     if length.data is None:
         return Sized(x, b.reshape(length, ()), axis)
-    return part(b, x, axis, 0, length.data.item())
-
-
-def _mirrored(b: Builder, x: Value) -> Value:
-    """In the opposite order, without overflow. Doing it twice gives x."""
-    return b.op("negate" if is_float(x.dtype) else "bitwise_not", x)
+    return sliced(b, x, axis, 0, length.data.item())
 
 
 @onnx_op("TopK", "input k?", note="The results are always sorted, and NaN comes last.")
@@ -40,10 +36,10 @@ def top_k(t: Translation, x: Value, k: Value | None) -> list[Value]:
     if not 0 <= count <= x.shape[axis]:
         raise GraphError(f"k is {count}, but axis {axis} has {x.shape[axis]} elements")
     rows, is_largest = as_rows(b, x, axis), t.integer("largest", 1)
-    operands = rows if is_largest else _mirrored(b, rows), constant(count, INT32)
+    operands = rows if is_largest else order_reversed(b, rows), constant(count, INT32)
     values, indices = t.layers("TOPK_V2", operands, [x.type, TensorType(INT32, ())])
     assert isinstance(values, Value) and isinstance(indices, Value)
-    results = values if is_largest else _mirrored(b, values), b.cast(indices, INT64)
+    results = values if is_largest else order_reversed(b, values), b.cast(indices, INT64)
     return [from_rows(b, y, x.shape, axis) for y in results]
 
 
@@ -61,7 +57,7 @@ def _non_zero(t: Translation, x: Value) -> tuple[Value, Value]:
 def non_zero(t: Translation, x: Value) -> Value | Sized:
     b = t.builder
     coordinates, count = _non_zero(t, b.reshape(x, x.shape or (1,)))
-    return _cut(b, part(b, b.transpose(coordinates, (1, 0)), 0, 0, len(x.shape)), count, 1)
+    return _cut(b, sliced(b, b.transpose(coordinates, (1, 0)), 0, 0, len(x.shape)), count, 1)
 
 
 @onnx_op("Compress", "input condition")
@@ -70,7 +66,7 @@ def compress(t: Translation, x: Value, condition: Value) -> Value | Sized:
     check_rank("the condition", condition.type, 1)
     check_elements("the condition", condition.dtype, BOOLS)
     x, axis = _along_axis_or_flat(t, x)
-    places, count = _non_zero(t, part(b, condition, 0, 0, min(condition.shape[0], x.shape[axis])))
+    places, count = _non_zero(t, sliced(b, condition, 0, 0, min(condition.shape[0], x.shape[axis])))
     return _cut(b, gather_along(t, x, b.reshape(places, places.shape[:1]), axis), count, axis)
 
 
@@ -87,13 +83,13 @@ def unique(t: Translation, x: Value) -> list[Value | Sized]:
         return [x, *[constant([], INT64)] * 3]
     order, groups = _sorted_groups(b, as_rows(b, x, axis))
     zeros = filled(b, 0, INT32, (size,))
-    count = t.op("add", part(b, groups, 0, size - 1, 1), 1)
+    count = t.op("add", sliced(b, groups, 0, size - 1, 1), 1)
     # The groups that do not exist get a position that sorts last, and that can be read.
     firsts = put(b, filled(b, size - 1, INT32, (size,)), groups, order, "minimum")
     counts = put(b, zeros, groups, filled(b, 1, INT32, (size,)), "add")
     inverse = put(b, zeros, order, groups)
     if not t.integer("sorted", 1):
-        by_first = t.op("argsort", _mirrored(b, firsts), count=size)
+        by_first = t.op("argsort", order_reversed(b, firsts), count=size)
         firsts, counts = take(b, firsts, by_first), take(b, counts, by_first)
         inverse = take(b, put(b, zeros, by_first, positions(b, size)), inverse)
     return [
@@ -107,7 +103,7 @@ def unique(t: Translation, x: Value) -> list[Value | Sized]:
 def _sorted_groups(b: Builder, x: Value) -> tuple[Value, Value]:
     """The rising order of a matrix's columns, and for each the number of lesser distinct ones."""
     digits, size = x.shape
-    keys = with_nan_lowest(b, _mirrored(b, b.cast(x, UINT8) if x.dtype == BOOL else x))
+    keys = with_nan_lowest(b, order_reversed(b, b.cast(x, UINT8) if x.dtype == BOOL else x))
 
     def sort_by_digit(b: Builder, turn: Value, order: Value) -> list[Value]:
         """Stably, and by the last row first."""
@@ -116,7 +112,7 @@ def _sorted_groups(b: Builder, x: Value) -> tuple[Value, Value]:
 
     (order,) = for_loop(b, digits, [positions(b, size)], sort_by_digit)
     ordered = take(b, b.transpose(keys, (1, 0)), order)
-    agree = b.op("equal", part(b, ordered, 0, 1, size - 1), part(b, ordered, 0, 0, size - 1))
+    agree = b.op("equal", sliced(b, ordered, 0, 1, size - 1), sliced(b, ordered, 0, 0, size - 1))
     is_new = b.op("logical_not", b.reshape(b.op("reduce_all", agree, axis=1), [size - 1]))
     steps = b.op("pad", b.cast(is_new, INT32), 0, padding=((1, 0),))
     return order, b.op("cumsum", steps, axis=0)
@@ -177,7 +173,7 @@ def non_max_suppression(
 def _corners(t: Translation, boxes: Value) -> Value:
     """[batches, 4, boxes]: the two low sides, then the two high ones."""
     b = t.builder
-    first, second = (part(b, b.transpose(boxes, (0, 2, 1)), 1, start, 2) for start in (0, 2))
+    first, second = (sliced(b, b.transpose(boxes, (0, 2, 1)), 1, start, 2) for start in (0, 2))
     if t.integer("center_point_box", 0):
         half = t.op("mul", second, 0.5)
         return t.op("concat", t.op("sub", first, half), t.op("add", first, half), axis=1)

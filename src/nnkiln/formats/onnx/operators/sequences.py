@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.reader import PREFIX, UNTYPED
 from nnkiln.formats.onnx.translation import Translation, onnx_structure
@@ -17,7 +18,6 @@ from nnkiln.ir.graph import ABSENT, Node, Value, constant
 from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT64
 from nnkiln.layers.common.axes import resolve_axis, with_new_axis
-from nnkiln.layers.common.rows import part
 from nnkiln.layers.scope import Items, Lowered, identity
 from nnkiln.layers.structure.control import subgraph
 
@@ -76,7 +76,7 @@ def split_to_sequence(t: Translation) -> list[Lowered]:
     if min(sizes, default=0) < 0 or sum(sizes) != whole:
         raise GraphError(f"an axis of {whole} cannot be split into {list(sizes)}")
     starts = itertools.accumulate(sizes, initial=0)
-    parts = [part(b, x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+    parts = [sliced(b, x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
     if split is None and not t.integer("keepdims", 1):
         parts = [b.reshape(each, resized(x.shape, axis)) for each in parts]
     return [Items(tuple(map(t.held, parts)))]

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import NUMBERS, check_elements, check_rank
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.operand_checks import check_floats, check_shape
 from nnkiln.formats.onnx.tensors import element_type
@@ -17,7 +18,7 @@ from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import Array, TensorType, is_integer
 from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.common.floats import widened
-from nnkiln.layers.common.rows import fitted, part, positions
+from nnkiln.layers.common.rows import fitted, positions
 from nnkiln.layers.scope import check_size
 from nnkiln.passes.expansions.fourier import transform
 
@@ -116,7 +117,7 @@ def _parts(b: Builder, x: Value) -> list[Value]:
     if len(x.shape) < 2 or x.shape[-1] not in (1, 2):
         raise GraphError(f"the input must end in an axis of 1 or 2 parts, but is {x.type}")
     x, last = widened(b, x), len(x.shape) - 1
-    return [b.reshape(part(b, x, last, index, 1), x.shape[:-1]) for index in range(x.shape[-1])]
+    return [b.reshape(sliced(b, x, last, index, 1), x.shape[:-1]) for index in range(x.shape[-1])]
 
 
 def _interleaved(b: Builder, parts: Sequence[Value]) -> Value:
@@ -145,11 +146,11 @@ def _frames(b: Builder, signals: Value, length: int, step: int) -> Value:
     count, blocks = (samples - length) // step + 1, samples // block
     check_size(TensorType(signals.dtype, (batch, count, length)), "tensor of frames")
     if count == 1 or step == length:
-        return b.reshape(part(b, signals, 1, 0, count * length), (batch, count, length))
+        return b.reshape(sliced(b, signals, 1, 0, count * length), (batch, count, length))
     starts = b.op("mul", b.reshape(positions(b, count), (count, 1)), step // block)
     indices = b.op("add", starts, positions(b, length // block))
     indices = b.op("tile", b.reshape(indices, (1, indices.type.size)), multiples=(batch, 1))
-    rows = b.reshape(part(b, signals, 1, 0, blocks * block), (batch, blocks, block))
+    rows = b.reshape(sliced(b, signals, 1, 0, blocks * block), (batch, blocks, block))
     return b.reshape(b.op("gather", rows, indices), (batch, count, length))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import WIDE, check_elements
+from nnkiln.core.idioms import boxed, sliced, tiled
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx.operators.offsets import distance
 from nnkiln.formats.onnx.operators.shapes import distinct_axes, given_list, single
@@ -15,7 +16,7 @@ from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import ceil_div, resized
 from nnkiln.ir.types import INT64
 from nnkiln.layers.common.axes import resolve_axis
-from nnkiln.layers.movement.basics import boxed, flipped, joined, padded, sliced, tiled
+from nnkiln.layers.movement.basics import flipped, joined, padded
 from nnkiln.layers.movement.slices import Span, take_spans
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from nnkiln.core.checks import FLOATS, NUMBERS, check_elements
+from nnkiln.core.idioms import other_leg
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.ir.graph import Node, Value
 from nnkiln.ir.types import FLOAT32, is_float, is_integer
@@ -117,12 +118,12 @@ def tan(t: Translation, x: Value) -> Value:
 
 @of_floats("Asin")
 def asin(t: Translation, x: Value) -> Value:
-    return t.op("atan2", x, _other_leg(t, x))
+    return t.op("atan2", x, other_leg(t.builder, x))
 
 
 @of_floats("Acos")
 def acos(t: Translation, x: Value) -> Value:
-    return t.op("atan2", _other_leg(t, x), x)
+    return t.op("atan2", other_leg(t.builder, x), x)
 
 
 @of_floats("Atan")
@@ -170,11 +171,6 @@ def _behind_casts(t: Translation, x: Value) -> Node | None:
     while node and node.op in ("cast", "reshape") and is_float(node.output.dtype):
         node = t.builder.producer(node.inputs[0])
     return node
-
-
-def _other_leg(t: Translation, x: Value) -> Value:
-    """sqrt(1 - x*x)."""
-    return t.op("sqrt", t.op("mul", t.op("sub", 1, x), t.op("add", 1, x)))
 
 
 def _area(t: Translation, x: Value, excess: Value) -> Value:

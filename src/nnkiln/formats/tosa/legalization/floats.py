@@ -7,6 +7,7 @@ import functools
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import has_no_fraction
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.core.semantics.numbers import float_to_integer
 from nnkiln.formats.tosa.legalization import staircases
@@ -57,19 +58,15 @@ def power(b: Builder, node: Node) -> Value | None:
         return b.reshape(
             functools.reduce(functools.partial(b.op, "mul"), factors), node.output.shape
         )
-    is_zero, is_whole = b.op("equal", x, 0), _is_whole(b, y)
+    is_zero, is_whole = b.op("equal", x, 0), has_no_fraction(b, y)
     size = b.op("pow", b.op("select", is_zero, 1, b.op("abs", x)), y)
     unless_positive = b.op("select", b.op("equal", y, 0), constant(1, x.dtype), np.inf)
     size = b.op("select", is_zero, b.op("select", b.op("greater", y, 0), 0, unless_positive), size)
-    is_odd = b.op("logical_xor", is_whole, _is_whole(b, b.op("mul", y, 0.5)))
+    is_odd = b.op("logical_xor", is_whole, has_no_fraction(b, b.op("mul", y, 0.5)))
     has_sign = b.op("greater", 0, b.op("select", is_zero, b.op("reciprocal", x), x))
     signed = b.op("select", b.op("logical_and", has_sign, is_odd), b.op("negate", size), size)
     is_real = b.op("logical_or", is_whole, b.op("logical_not", b.op("greater", 0, x)))
     return b.op("select", is_real, signed, np.nan)
-
-
-def _is_whole(b: Builder, x: Value) -> Value:
-    return b.op("equal", b.op("floor", x), x)
 
 
 @QUANTIZING.on("cast")

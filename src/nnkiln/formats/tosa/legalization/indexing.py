@@ -6,10 +6,10 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.control import for_loop
+from nnkiln.core.idioms import gathered
 from nnkiln.formats.tosa.legalization.windows import part
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import INT32, INT64
-from nnkiln.passes.expansions.movement import gathered
 from nnkiln.passes.rewriting import Rules
 
 RULES = Rules()

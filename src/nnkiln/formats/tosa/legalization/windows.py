@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import gathered
 from nnkiln.formats.tosa.legalization.legalizer import BlockedError, Legalizer, Rules
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import (
@@ -21,7 +22,6 @@ from nnkiln.ir.types import (
     Shape,
     is_float,
 )
-from nnkiln.passes.expansions.movement import gathered
 
 # RESIZE's own limits, and that of level 8K on the ratio.
 _LARGEST_SIDE = 16383

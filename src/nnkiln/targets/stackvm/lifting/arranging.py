@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import boxed
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import INT32, Array, Shape
 from nnkiln.layers.common.rows import take
-from nnkiln.layers.movement.basics import boxed, broadcast_to, flipped, joined, padded_along
+from nnkiln.layers.movement.basics import broadcast_to, flipped, joined, padded_along
 from nnkiln.targets.stackvm.tensors import Window
 
 

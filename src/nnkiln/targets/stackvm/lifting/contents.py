@@ -11,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import bitcast, sliced
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import Array, DType
-from nnkiln.layers.movement.basics import broadcast_to, sliced
+from nnkiln.layers.movement.basics import broadcast_to
 from nnkiln.targets.stackvm.lifting.arranging import arranged
 from nnkiln.targets.stackvm.tensors import Window
 
@@ -129,18 +130,14 @@ def _unsigned(size: int) -> DType:
     return np.dtype(f"u{size}")
 
 
-def _bitcast(b: Builder, x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else b.op("bitcast", x, dtype=dtype)
-
-
 def _split(b: Builder, x: Value, dtype: DType) -> Value:
     """The same bytes as elements that are no wider, the lowest first."""
     if x.dtype.itemsize == dtype.itemsize:
-        return _bitcast(b, x, dtype)
-    bits = _bitcast(b, b.reshape(x, (x.type.size, 1)), _unsigned(x.dtype.itemsize))
+        return bitcast(b, x, dtype)
+    bits = bitcast(b, b.reshape(x, (x.type.size, 1)), _unsigned(x.dtype.itemsize))
     shifts = constant(range(0, 8 * x.dtype.itemsize, 8 * dtype.itemsize), bits.dtype)
     parts = b.cast(b.op("logical_right_shift", bits, shifts), _unsigned(dtype.itemsize))
-    return _bitcast(b, parts, dtype)
+    return bitcast(b, parts, dtype)
 
 
 def _fused(b: Builder, parts: Value, dtype: DType) -> Value:
@@ -151,4 +148,4 @@ def _fused(b: Builder, parts: Value, dtype: DType) -> Value:
     shifted = b.op("logical_left_shift", wide, shifts)
     columns = (sliced(b, shifted, len(shape), index, 1) for index in range(count))
     bits = functools.reduce(functools.partial(b.op, "bitwise_or"), columns)
-    return _bitcast(b, b.reshape(bits, shape), dtype)
+    return bitcast(b, b.reshape(bits, shape), dtype)

@@ -7,15 +7,15 @@ import itertools
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.control import for_loop
+from nnkiln.core.idioms import gathered, sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT32, INT64, is_float
 from nnkiln.layers.common.rows import filled, positions
-from nnkiln.layers.movement.basics import check_between, sliced
+from nnkiln.layers.movement.basics import check_between
 from nnkiln.layers.movement.resizing import bilinear_float, checked_samplings, nearest
 from nnkiln.layers.searching.detection import checked_options, detect
 from nnkiln.layers.table import Operand
-from nnkiln.targets.stackvm.tensors.indexing import take
 from nnkiln.targets.stackvm.tensors.products import CHANNELS_FIRST, CHANNELS_LAST
 from nnkiln.targets.stackvm.tensors.table import Number, Operation, defines, expect_rank, integer
 
@@ -80,7 +80,7 @@ def roi_align(op: Operation, src: Number, rois: Number, batches: Number, dst: Nu
         for (y, high), (x, wide) in itertools.product(down.cells(b, row), across.cells(b, column)):
             line = b.op("add", b.op("mul", image, height), y)
             places = b.reshape(b.op("add", b.op("mul", line, width), x), (count, rows, columns))
-            terms.append(b.op("mul", take(b, pixels, 0, places), b.op("mul", high, wide)))
+            terms.append(b.op("mul", gathered(b, pixels, 0, places), b.op("mul", high, wide)))
         value = functools.reduce(functools.partial(b.op, combine), terms)
         counts = b.op("logical_and", down.has(b, row), across.has(b, column))
         return [b.op("select", counts, b.op(combine, total, value), total)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import FLOATS, check_elements
+from nnkiln.core.idioms import is_nonzero, other_leg
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, Array, is_float, is_integer
@@ -27,12 +28,8 @@ def _negated(function: _Function) -> _Function:
     return lambda b, *operands: b.op("logical_not", function(b, *operands))
 
 
-def _is_nonzero(b: Builder, x: Value) -> Value:
-    return b.op("logical_not", b.op("equal", x, 0))
-
-
 def _logical(op: str) -> _Function:
-    return lambda b, *xs: b.cast(b.op(op, *(_is_nonzero(b, x) for x in xs)), xs[0].dtype)
+    return lambda b, *xs: b.cast(b.op(op, *(is_nonzero(b, x) for x in xs)), xs[0].dtype)
 
 
 def _as_integers(op: str) -> _Function:
@@ -61,7 +58,7 @@ def _floor_mod(b: Builder, x: Value, y: Value) -> Value:
     else:
         rest = b.op("sub", x, b.cast(b.op("mul", b.op("intdiv", x, y), y), x.dtype))
     signs_differ = b.op("logical_xor", b.op("greater", 0, rest), b.op("greater", 0, y))
-    wraps = b.op("logical_and", signs_differ, _is_nonzero(b, rest))
+    wraps = b.op("logical_and", signs_differ, is_nonzero(b, rest))
     return b.op("select", wraps, b.op("add", rest, y), rest)
 
 
@@ -69,7 +66,7 @@ def _floor_div(b: Builder, x: Value, y: Value) -> Value:
     if is_float(x.dtype):
         return b.op("floor", b.op("divide", x, y))
     quotient = b.op("intdiv", x, y)
-    is_inexact = _is_nonzero(b, _floor_mod(b, x, y))
+    is_inexact = is_nonzero(b, _floor_mod(b, x, y))
     is_negative = b.op("logical_xor", b.op("greater", 0, x), b.op("greater", 0, y))
     return b.op("sub", quotient, b.cast(b.op("logical_and", is_inexact, is_negative), x.dtype))
 
@@ -141,11 +138,6 @@ def ternary(op: Operation, condition: Number, left: Number, right: Number, dst: 
     op.write(dst, op.b.op("select", is_zero, other, chosen))
 
 
-def _other_leg(b: Builder, x: Value) -> Value:
-    """sqrt(1 - x*x), in the form that is accurate near 1."""
-    return b.op("sqrt", b.op("mul", b.op("sub", 1, x), b.op("add", 1, x)))
-
-
 def _sign(b: Builder, x: Value) -> Value:
     positive, negative = b.op("greater", x, 0), b.op("greater", 0, x)
     return b.op("sub", b.cast(positive, FLOAT32), b.cast(negative, FLOAT32))
@@ -167,8 +159,8 @@ def _rounded(b: Builder, x: Value, ties_to_even: bool) -> Value:
 _UNARY: dict[str, _Function] = {
     **{op: _core(op) for op in ("abs", "ceil", "cos", "erf", "exp", "floor", "log")},
     **{op: _core(op) for op in ("rsqrt", "sin", "sqrt", "tanh")},
-    "acos": lambda b, x: b.op("atan2", _other_leg(b, x), x),
-    "asin": lambda b, x: b.op("atan2", x, _other_leg(b, x)),
+    "acos": lambda b, x: b.op("atan2", other_leg(b, x), x),
+    "asin": lambda b, x: b.op("atan2", x, other_leg(b, x)),
     "bitwise_not": _as_integers("bitwise_not"),
     "logical_not": _logical("logical_not"),
     "neg": _core("negate"),

@@ -7,24 +7,17 @@ import math
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import boxed, gathered
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, INT32, INT64, UINT8
 from nnkiln.layers.common.axes import resolve_axis
 from nnkiln.layers.common.rows import positions, take_along_rows
-from nnkiln.layers.movement.basics import boxed, check_between, tiled
+from nnkiln.layers.movement.basics import check_between
 from nnkiln.targets.stackvm.tensors.reductions import is_position
 from nnkiln.targets.stackvm.tensors.table import Number, Operation, defines
 from nnkiln.targets.strides import row_major_strides
-
-
-def take(b: Builder, x: Value, axis: int, indices: Value) -> Value:
-    """As NumPy's `take`, without negative indices."""
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    rows = b.reshape(x, (math.prod(before), x.shape[axis], math.prod(after)))
-    picks = tiled(b, b.reshape(indices, (1, indices.type.size)), (rows.shape[0], 1))
-    return b.reshape(b.op("gather", rows, picks), (*before, *indices.shape, *after))
 
 
 def _wrapped(b: Builder, indices: Value, lengths: int | tuple[int, ...]) -> Value:
@@ -37,7 +30,7 @@ def _wrapped(b: Builder, indices: Value, lengths: int | tuple[int, ...]) -> Valu
 def gather(op: Operation, src: Number, dst: Number, indices: Number) -> None:
     x, picks = op.source(src), op.read(indices, INT32, "rshape_indices")
     axis = resolve_axis(op["axis"], x.shape)
-    op.write(dst, op.declared(take(op.b, x, axis, _wrapped(op.b, picks, x.shape[axis]))))
+    op.write(dst, op.declared(gathered(op.b, x, axis, _wrapped(op.b, picks, x.shape[axis]))))
 
 
 @defines("gather_nd")
@@ -85,7 +78,7 @@ def compress(op: Operation, src: Number, condition: Number, dst: Number) -> None
         x, axis = b.reshape(x, (x.type.size,)), 0
     axis = resolve_axis(int(axis), x.shape)
     kept = np.flatnonzero(op.peek(op.window(condition, UINT8, "condition_shape_src")))
-    op.write(dst, take(b, x, axis, constant(kept[kept < x.shape[axis]], INT64)))
+    op.write(dst, gathered(b, x, axis, constant(kept[kept < x.shape[axis]], INT64)))
 
 
 @defines("onehot")

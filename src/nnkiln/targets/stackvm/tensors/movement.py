@@ -8,20 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import boxed, sliced, tiled
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import DType, Shape, is_float
 from nnkiln.layers.common.axes import resolve_axis
-from nnkiln.layers.movement.basics import (
-    boxed,
-    broadcast_to,
-    flipped,
-    joined,
-    padded,
-    sliced,
-    tiled,
-)
+from nnkiln.layers.movement.basics import broadcast_to, flipped, joined, padded
 from nnkiln.layers.movement.slices import Span, take_spans
 from nnkiln.targets.stackvm.tensors.table import (
     Number,

@@ -11,13 +11,13 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import FLOATS, broadcast, check_elements
 from nnkiln.core.control import for_loop
+from nnkiln.core.idioms import boxed, gathered, sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, INT64, Shape, TensorType
 from nnkiln.layers.common.rows import filled, row, with_row
-from nnkiln.layers.movement.basics import boxed, broadcast_to, flipped, joined, padded, sliced
+from nnkiln.layers.movement.basics import broadcast_to, flipped, joined, padded
 from nnkiln.targets.stackvm.tensors.elementwise import clamped
-from nnkiln.targets.stackvm.tensors.indexing import take
 from nnkiln.targets.stackvm.tensors.reductions import REDUCERS
 from nnkiln.targets.stackvm.tensors.table import (
     Number,
@@ -112,7 +112,7 @@ def _pooled(
         count = (length - span) // step + 1
         op.allow(INT64, (count, taps))
         cells = np.add.outer(np.arange(count) * step, np.arange(taps) * gap)
-        y = b.op(reducer.op, take(b, x, axis, constant(cells, INT64)), axis=axis + 1)
+        y = b.op(reducer.op, gathered(b, x, axis, constant(cells, INT64)), axis=axis + 1)
         x = b.reshape(y, (*y.shape[: axis + 1], *y.shape[axis + 2 :]))
     return x
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import FLOATS, WIDE, check_elements
+from nnkiln.core.idioms import order_reversed, sliced
 from nnkiln.errors import GraphError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, INT64, Shape, is_float
 from nnkiln.layers.common.axes import resolve_axes, resolve_axis
 from nnkiln.layers.common.rows import positions, take_along_rows
-from nnkiln.layers.movement.basics import flipped, padded_along, sliced
+from nnkiln.layers.movement.basics import flipped, padded_along
 from nnkiln.targets.stackvm.tensors.table import Number, Operation, defines, real
 
 # When the last extreme is asked for, a value this close to it counts as equal.
@@ -74,10 +75,6 @@ def reduce_prod(op: Operation, src: Number, dst: Number) -> None:
     _write_reduced(op, dst, _along(op.b, "reduce_product", x, axes), axes)
 
 
-def _reversed_order(b: Builder, x: Value) -> Value:
-    return b.op("negate" if is_float(x.dtype) else "bitwise_not", x)
-
-
 @defines("reduce_arg")
 def reduce_arg(op: Operation, src: Number, dst: Number) -> None:
     b, x = op.b, op.source(src, op.dtype("datatype_src"))
@@ -86,7 +83,7 @@ def reduce_arg(op: Operation, src: Number, dst: Number) -> None:
     if len(axes) != 1:
         raise GraphError(f"it takes one axis, not {sorted(axes)}")
     (axis,) = axes
-    x = _reversed_order(b, x) if op["reduce_arg_op"] == "min" else x
+    x = order_reversed(b, x) if op["reduce_arg_op"] == "min" else x
     if op["select_last_idx"]:
         peak = b.op("reduce_max", x, axis=axis)
         ties = b.op("equal", x, peak)
@@ -163,7 +160,7 @@ def topk(op: Operation, src: Number, values: Number, indices: Number) -> None:
     swap = [{axis: last, last: axis}.get(each, each) for each in range(len(x.shape))]
     *others, length = (turned := b.transpose(x, swap)).shape
     rows = b.reshape(turned, (math.prod(others), length))
-    order = b.op("argsort", rows if op["largest"] else _reversed_order(b, rows), count=count)
+    order = b.op("argsort", rows if op["largest"] else order_reversed(b, rows), count=count)
     results = (values, take_along_rows(b, rows, order)), (indices, b.cast(order, INT64))
     for number, (dst, y) in enumerate(results, 1):
         y = b.transpose(b.reshape(y, (*others, count)), swap)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import bitcast, is_nonzero
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import BOOL, INT64, is_float, limits
 from nnkiln.passes.rewriting import Rules
-from nnkiln.targets.v0.compiler.legalization.idioms import bitcast, is_nonzero, is_number
+from nnkiln.targets.v0.compiler.legalization.idioms import is_number
 
 RULES = Rules()
 

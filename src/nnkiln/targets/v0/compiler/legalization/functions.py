@@ -9,6 +9,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import has_no_fraction
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, DType
 from nnkiln.passes.rewriting import Rules
@@ -65,16 +66,14 @@ def power(b: Builder, node: Node) -> Value:
     is_endless = b.op("equal", b.op("abs", y), math.inf)
     is_one = b.op("logical_or", is_one, b.op("logical_and", b.op("equal", size, 1), is_endless))
     result = b.op("select", is_one, 1, b.op("exp", b.op("mul", y, b.op("log", size))))
-    is_whole = _is_whole(b, y)
-    is_odd = b.op("logical_and", is_whole, b.op("logical_not", _is_whole(b, b.op("mul", y, 0.5))))
+    is_whole = has_no_fraction(b, y)
+    is_odd = b.op(
+        "logical_and", is_whole, b.op("logical_not", has_no_fraction(b, b.op("mul", y, 0.5)))
+    )
     result = negated_where(b, b.op("logical_and", is_odd, has_sign_bit(b, x)), result)
     is_negative = b.op("logical_and", b.op("greater", 0, x), b.op("greater", x, -math.inf))
     is_complex = b.op("logical_and", is_negative, b.op("logical_not", is_whole))
     return b.cast(b.op("select", is_complex, math.nan, result), node.output.dtype)
-
-
-def _is_whole(b: Builder, x: Value) -> Value:
-    return b.op("equal", b.op("floor", x), x)
 
 
 @RULES.on("erf")

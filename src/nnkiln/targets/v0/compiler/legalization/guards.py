@@ -11,16 +11,12 @@ from collections.abc import Callable
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import is_nonzero
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import INT32, INT64, UINT64, is_float, is_integer, limits
 from nnkiln.passes.ranges import lies_within, own_range
 from nnkiln.passes.rewriting import Rules
-from nnkiln.targets.v0.compiler.legalization.idioms import (
-    flat,
-    is_nonzero,
-    is_number,
-    negated_where,
-)
+from nnkiln.targets.v0.compiler.legalization.idioms import flat, is_number, negated_where
 
 RULES = Rules()
 

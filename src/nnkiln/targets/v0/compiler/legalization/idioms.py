@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import bitcast
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import DType, Shape
 from nnkiln.passes.expansions.ranks import aligned
@@ -25,10 +26,6 @@ def broadcast(b: Builder, x: Value, shape: Shape) -> Value:
     return x if x.shape == shape else b.op("tile", x, multiples=multiples)
 
 
-def bitcast(b: Builder, x: Value, dtype: DType) -> Value:
-    return x if x.dtype == dtype else b.op("bitcast", x, dtype=dtype)
-
-
 def centred(b: Builder, x: Value, dtype: DType, zero_point: int) -> Value:
     return b.op("sub", b.cast(x, dtype), zero_point) if zero_point else b.cast(x, dtype)
 
@@ -40,10 +37,6 @@ def reach(x: Value, zero_point: int) -> int:
 
 def is_number(b: Builder, x: Value) -> Value:
     return b.op("equal", x, x)
-
-
-def is_nonzero(b: Builder, x: Value) -> Value:
-    return b.op("logical_not", b.op("equal", x, 0))
 
 
 def has_sign_bit(b: Builder, x: Value) -> Value:

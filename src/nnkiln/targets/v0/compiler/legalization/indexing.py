@@ -7,17 +7,12 @@ import math
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import bitcast
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT16, INT32, UINT8, Array, limits
 from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.rewriting import Rules
-from nnkiln.targets.v0.compiler.legalization.idioms import (
-    bitcast,
-    centred,
-    check_range,
-    flat,
-    zeros,
-)
+from nnkiln.targets.v0.compiler.legalization.idioms import centred, check_range, flat, zeros
 from nnkiln.targets.v0.compiler.legalization.loops import repeated, row, with_row
 
 RULES = Rules()

@@ -7,11 +7,12 @@ import math
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import bitcast
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import BOOL, FLOAT64, INT32, INT64, is_float, limits
 from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.rewriting import Rules
-from nnkiln.targets.v0.compiler.legalization.idioms import bitcast, flat, is_number, zeros
+from nnkiln.targets.v0.compiler.legalization.idioms import flat, is_number, zeros
 from nnkiln.targets.v0.compiler.legalization.loops import repeated, row, with_row
 
 RULES = Rules()
