@@ -10,7 +10,7 @@ import pytest
 
 import nnkiln
 from nnkiln.formats.onnx import operators  # noqa: F401 - it fills the table
-from nnkiln.formats.onnx.functions import _expand
+from nnkiln.formats.onnx.functions import expand_function
 from nnkiln.layers.scope import STRUCTURAL_OPS
 from support.onnx_models import Stored, agrees, matches, one_node, ours
 from support.onnx_text import parsed
@@ -23,7 +23,7 @@ OWN = '<domain: "own", opset_import: ["": 21, "own": 1]>'
 @pytest.fixture
 def untranslated(monkeypatch):
     """Has an operator expanded even if it has a translator."""
-    return lambda op: monkeypatch.setitem(STRUCTURAL_OPS, f"onnx.{op}", _expand)
+    return lambda op: monkeypatch.setitem(STRUCTURAL_OPS, f"onnx.{op}", expand_function)
 
 
 def test_own_functions_with_attributes_defaults_and_absent_operands():

@@ -22,7 +22,7 @@ def enter_functions(graph: Graph) -> None:
     for op in {node.op for node in graph.walk()} - STRUCTURAL_OPS.keys():
         name = op.removeprefix(PREFIX)
         if name != op and "." not in name and name in function_names():
-            structural(op)(_expand)
+            structural(op)(expand_function)
 
 
 @functools.cache
@@ -33,7 +33,7 @@ def function_names() -> frozenset[str]:
     return frozenset(each.name for each in schemas if not each.domain and _versions(each))
 
 
-def _expand(scope: Scope, node: Node) -> None:
+def expand_function(scope: Scope, node: Node) -> None:
     body = _body(Translation(scope, node))
     enter_functions(body)
     lacking = {each.op for each in body.walk()} - STRUCTURAL_OPS.keys()
