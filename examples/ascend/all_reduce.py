@@ -8,21 +8,18 @@ owner. The owner adds them in the order of the ranks, and sends the sum to all. 
 the same bits on every rank, whichever message arrives first.
 """
 
-import argparse
-import sys
 from dataclasses import replace
 
+import command_line
 import numpy as np
 
 import nnkiln
 from nnkiln.targets.ascend.chips import CHIPS
 from nnkiln.targets.ascend.compiler.kernel import Kernel
 from nnkiln.targets.ascend.compiler.plan import Plan
-from nnkiln.targets.ascend.machine import to_bytes
 from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.opcodes.indexing import at, sliced
 from nnkiln.targets.ascend.program import Core, Task
-from nnkiln.targets.ascend.verifier import MOST_RANKS
 
 LARGEST_PIECE = 4096  # elements, so that a few fit in UB
 
@@ -89,30 +86,13 @@ def load(kernel, name, source):
     return kernel.emit("SHMEM_LOAD", buffer, source)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--length", type=int, default=10_000, help="of the vector")
-    parser.add_argument("--chip", choices=CHIPS, default="910b")
-    parser.add_argument("--save", metavar="FILE.tile", help="write the program there")
-    options = parser.parse_args()
-    if min(options.ranks, options.length) < 1:
-        parser.error("--ranks and --length must be positive")
-    if options.ranks > MOST_RANKS:
-        parser.error(f"--ranks must be at most {MOST_RANKS}")
-
-    model = nnkiln.load(to_bytes(build(options.ranks, options.length, options.chip)))
-    if options.save:
-        model.save(options.save)
-    vectors = np.random.default_rng(0).standard_normal((options.ranks, options.length), np.float32)
+def check(model, ranks, length):
+    vectors = np.random.default_rng(0).standard_normal((ranks, length), np.float32)
     # With one rank, inputs and outputs have no axis for the ranks.
     sums = nnkiln.compile(model, target="ascend")(vectors.reshape(model.inputs[0].shape))
     error = np.abs(sums - vectors.sum(axis=0, dtype=np.float64)).max()
-    print(f"ranks: {options.ranks}, largest difference from NumPy's sum: {error:.2g}")
+    print(f"ranks: {ranks}, largest difference from NumPy's sum: {error:.2g}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except nnkiln.Error as error:
-        sys.exit(f"error: {error}")
+    command_line.run(__doc__, build, check, size="length", default=10_000, help="of the vector")

@@ -9,22 +9,19 @@ over its experts. Dispatch sends the tokens to their experts, the cube computes,
 the results back.
 """
 
-import argparse
-import sys
 from dataclasses import replace
 
+import command_line
 import numpy as np
 
 import nnkiln
 from nnkiln.targets.ascend.chips import CHIPS
 from nnkiln.targets.ascend.compiler.kernel import Kernel
 from nnkiln.targets.ascend.compiler.plan import Plan
-from nnkiln.targets.ascend.machine import to_bytes
 from nnkiln.targets.ascend.opcodes import instruction
 from nnkiln.targets.ascend.opcodes.experts import FLAG_WORDS
 from nnkiln.targets.ascend.opcodes.indexing import at, sliced
 from nnkiln.targets.ascend.program import Core, Task
-from nnkiln.targets.ascend.verifier import MOST_RANKS
 
 EXPERTS = 2  # on each rank
 TOP_K = 2  # experts for each token
@@ -145,31 +142,14 @@ def dense(x, choices, scales, up, down):
     return np.einsum("rte,rteh,ehw->rtw", gates, hidden, down)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--tokens", type=int, default=16, help="on each rank")
-    parser.add_argument("--chip", choices=CHIPS, default="910b")
-    parser.add_argument("--save", metavar="FILE.tile", help="write the program there")
-    options = parser.parse_args()
-    if min(options.ranks, options.tokens) < 1:
-        parser.error("--ranks and --tokens must be positive")
-    if options.ranks > MOST_RANKS:
-        parser.error(f"--ranks must be at most {MOST_RANKS}")
-
-    model = nnkiln.load(to_bytes(build(options.ranks, options.tokens, options.chip)))
-    if options.save:
-        model.save(options.save)
-    inputs = random_inputs(options.ranks, options.tokens, np.random.default_rng(0))
+def check(model, ranks, tokens):
+    inputs = random_inputs(ranks, tokens, np.random.default_rng(0))
     # With one rank, inputs and outputs have no axis for the ranks.
     fitted = (each.reshape(info.shape) for each, info in zip(inputs, model.inputs, strict=True))
     error = np.abs(nnkiln.compile(model, target="ascend")(*fitted) - dense(*inputs)).max()
-    print("tokens at each expert:", *np.bincount(inputs[1].flat, minlength=options.ranks * EXPERTS))
-    print(f"ranks: {options.ranks}, largest difference from the dense computation: {error:.2g}")
+    print("tokens at each expert:", *np.bincount(inputs[1].flat, minlength=ranks * EXPERTS))
+    print(f"ranks: {ranks}, largest difference from the dense computation: {error:.2g}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except nnkiln.Error as error:
-        sys.exit(f"error: {error}")
+    command_line.run(__doc__, build, check, size="tokens", default=16, help="on each rank")

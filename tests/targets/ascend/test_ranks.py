@@ -17,6 +17,7 @@ from nnkiln.targets.ascend.text import parse_program
 
 ROOT = Path(__file__).parents[3]
 EXAMPLES = ROOT / "examples" / "ascend"
+sys.path.append(str(EXAMPLES))  # as Python does for a script, which runpy does not
 ALL_REDUCE = runpy.run_path(EXAMPLES / "all_reduce.py")
 EXPERTS = runpy.run_path(EXAMPLES / "mixture_of_experts.py")
 
