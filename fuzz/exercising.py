@@ -11,7 +11,7 @@ from nnkiln.ir.types import is_float
 
 # A model with more input than this is compiled, but not run.
 MOST_ELEMENTS = 1 << 20
-_WILD_FLOATS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-42, 3e38, -3e38, 2.0**31, -(2.0**63), 0.5]
+WILD_FLOATS = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-42, 3e38, -3e38, 2.0**31, -(2.0**63), 0.5]
 
 
 def refusals():
@@ -51,7 +51,7 @@ def random_inputs(model, rng):
 def _random_array(rng, shape, dtype, is_hostile):
     with np.errstate(all="ignore"):
         if is_float(dtype):
-            tame, wild = rng.normal(size=shape), rng.choice(_WILD_FLOATS, shape)
+            tame, wild = rng.normal(size=shape), rng.choice(WILD_FLOATS, shape)
         else:
             low, high = (-128, 128) if dtype.itemsize < 4 else (0, pick(rng, [1, 2, 4]))
             tame, wild = rng.integers(low, high, shape), rng.choice(EDGES, shape)

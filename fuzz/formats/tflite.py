@@ -1,10 +1,11 @@
-from support.layer_cases import FAMILIES
+from fuzz.doors import exercise
+from fuzz.formats._layer_mutations import mutations
+from fuzz.formats._layer_seeds import layer_seeds
 
-CASES, QUICK_CASES = 25_000, 100
+__all__ = ["exercise", "mutations", "seeds"]
+
+CASES, QUICK_CASES = 25_000, 200
 
 
 def seeds():
-    return [family.case(0).data for family in FAMILIES[::20]]
-
-
-mutations = []
+    return layer_seeds(circle=False)
