@@ -1,5 +1,6 @@
 """A compiler and runtime for on-device neural networks."""
 
+import time
 from typing import TYPE_CHECKING, Any
 
 from nnkiln.errors import (
@@ -8,9 +9,14 @@ from nnkiln.errors import (
     FormatError,
     GraphError,
     InputError,
+    LimitError,
     OptionError,
+    TimeLimitError,
     UnsupportedError,
 )
+
+# The cache serves only source files that have not changed since.
+_IMPORTED_AT = time.time()
 
 __all__ = [
     "BuildReport",
@@ -22,10 +28,12 @@ __all__ = [
     "FormatError",
     "GraphError",
     "InputError",
+    "LimitError",
     "Limits",
     "Model",
     "OptionError",
     "TensorInfo",
+    "TimeLimitError",
     "UnsupportedError",
     "build",
     "compare",
@@ -57,6 +65,18 @@ else:
         """The API is imported on first use, so that `nnkiln --help` does not wait for NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'nnkiln' has no attribute {name!r}")
+        from nnkiln.float_mode import default_float_mode
+        from nnkiln.locks import delaying_forks
+
+        with delaying_forks(), default_float_mode():  # Modules compute constants.
+            globals()[name] = _imported(name)
+        return globals()[name]
+
+    def _imported(name: str) -> Any:
+        if name == "Limits":
+            from nnkiln.limits import Limits
+
+            return Limits
         if name in ("compile", "Executable"):  # These may find all that they need in the cache.
             from nnkiln import executable
 

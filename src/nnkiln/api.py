@@ -3,9 +3,9 @@
 from nnkiln.executable import Executable, compile
 from nnkiln.inputs import TensorInfo
 from nnkiln.layers.custom import CustomOp, register_custom_op
+from nnkiln.limits import Limits
 from nnkiln.model import Model, export, graph_at, load
 from nnkiln.sources import Source
-from nnkiln.targets.machine import Limits
 
 __all__ = [
     "CustomOp",

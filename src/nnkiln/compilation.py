@@ -15,6 +15,7 @@ from nnkiln.errors import (
 )
 from nnkiln.ir.types import Shape
 from nnkiln.layers.lowering import Remainder
+from nnkiln.limits import Limits
 from nnkiln.model import (
     Model,
     check_chip,
@@ -26,7 +27,7 @@ from nnkiln.model import (
 )
 from nnkiln.specialisation import Specialisations, StoredCode, caller, standalone_binary
 from nnkiln.state import State
-from nnkiln.targets.machine import Limits, Options
+from nnkiln.targets.machine import Options
 from nnkiln.targets.machines import TARGET_OF
 
 
@@ -41,10 +42,11 @@ class Compilation:
         )
         self.interface = Interface(inputs, tuple(y.name for y in model.outputs), is_settled)
         self._settings, self._state = settings, state
+        self.limits = settings.machine.limits
         self._specialisations: Specialisations | StoredCode
         if model.code and model.code.target == settings.target:
             entered = replace(settings, machine=replace(settings.machine, entry=model.signature))
-            self._specialisations = StoredCode(model.code, model.graph, entered)
+            self._specialisations = StoredCode(model.code, model.graph, entered, state)
         else:
             self._specialisations = Specialisations(Remainder(whole_graph(model)), settings, state)
         if not is_settled and (blockers := model.blockers()):
@@ -108,21 +110,12 @@ class Compilation:
 
 
 def _machine_options(
-    target: str, imports: Mapping[str, Callable[..., Any]] | None, limits: Limits | None
+    target: str, imports: Mapping[str, Callable[..., Any]] | None, limits: Limits
 ) -> Options:
-    if (imports or limits) and target not in TARGET_OF.values():
-        raise OptionError(
-            f"imports and limits apply only to bytecode, not to the target {target!r}"
-        )
+    if imports and target not in TARGET_OF.values():
+        raise OptionError(f"imports apply only to bytecode, not to the target {target!r}")
     if imports is not None and not (
         isinstance(imports, Mapping) and all(map(callable, imports.values()))
     ):
         raise OptionError(f"imports must be a dict from names to functions, not {imports!r}")
-    if limits is not None and not isinstance(limits, Limits):
-        raise OptionError(f"limits must be an nnkiln.Limits, not {limits!r}")
-    limits = limits or Limits()
-    if not all(
-        map(is_count, (limits.depth, limits.memory, 1 if limits.steps is None else limits.steps))
-    ):
-        raise OptionError(f"each limit must be a positive integer, but they are {limits}")
     return Options(imports=imports or {}, limits=limits)

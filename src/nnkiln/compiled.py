@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.types import Array, Shape
+from nnkiln.limits import Limits
 from nnkiln.targets.program import Binary
-
-if TYPE_CHECKING:
-    from nnkiln.targets.machine import Limits
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -30,7 +28,7 @@ class Request:
     chip: str | None
     strict: bool
     imports: Mapping[str, Callable[..., Any]] | None
-    limits: Limits | None
+    limits: Limits
 
 
 class Interface(NamedTuple):

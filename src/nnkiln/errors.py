@@ -9,6 +9,14 @@ from collections.abc import Iterable, Iterator
 class Error(Exception):
     """The base of all of nnkiln's errors."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Subclasses are not constructed from their messages, so `__init__` is left out."""
+        return _with_args, (type(self), self.args), vars(self)
+
+
+def _with_args(kind: type[Error], args: tuple[object, ...]) -> Error:
+    return kind.__new__(kind, *args)
+
 
 class FormatError(Error):
     """A file cannot be read: it is missing, damaged or of another kind."""
@@ -24,6 +32,14 @@ class UnsupportedError(Error):
     def __init__(self, message: str, blockers: Iterable[str] = ()) -> None:
         self.blockers = tuple(blockers)
         super().__init__("\n  ".join((message, *self.blockers)))
+
+
+class LimitError(Error):
+    """A model asks for more than one of the `Limits` allows."""
+
+
+class TimeLimitError(LimitError):
+    """A model was stopped by its timeout."""
 
 
 class InputError(Error):

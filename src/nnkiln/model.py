@@ -16,12 +16,15 @@ from nnkiln.errors import (
     OptionError,
     naming,
 )
+from nnkiln.float_mode import default_float_mode
 from nnkiln.formats.replacing import replacing
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import is_integer
 from nnkiln.layers.blockers import blockers_for_any_shape
+from nnkiln.limits import Limits, honoured, in_force, tallying
+from nnkiln.locks import delaying_forks
 from nnkiln.sources import Contents, Source
 from nnkiln.targets.machine import Options
 from nnkiln.targets.machines import TARGET_OF
@@ -37,6 +40,11 @@ class Model:
     signature: str | None = None
     code: files.Code | None = None  # of a file for one of the machines
     notes: tuple[str, ...] = ()  # from `quantize`: what stayed float, and why
+    limits: Limits = field(default_factory=in_force, repr=False)  # that it was loaded with
+
+    def __deepcopy__(self, memo: object) -> Model:
+        """Nothing in a model changes, so its copies share the graph and the weights."""
+        return replace(self)
 
     @property
     def graph(self) -> Graph:
@@ -73,6 +81,7 @@ class Model:
                 raise GraphError(f"{self.name}: signature {key!r} must name each input once")
         return replace(self, signature=key)
 
+    @honoured
     def save(
         self,
         path: str | os.PathLike[str],
@@ -81,6 +90,8 @@ class Model:
         dialect: str | None = None,
         chip: str | None = None,
         layout: str | None = None,
+        *,
+        limits: Limits | None = None,
     ) -> tuple[str, ...]:
         """Write the model, in the format that the path's extension names.
 
@@ -98,6 +109,8 @@ class Model:
             file.writelines(exported.chunks)
         return exported.notes
 
+    @default_float_mode()
+    @honoured
     def blockers(self) -> tuple[str, ...]:
         """Everything that the model needs and nnkiln lacks, a line for each."""
         if self.code and self.code.obstacle:
@@ -107,21 +120,27 @@ class Model:
         return layers.find_blockers(self.graph)
 
 
-def load(source: Source, dialect: str | None = None) -> Model:
+@honoured
+def load(source: Source, dialect: str | None = None, *, limits: Limits | None = None) -> Model:
     """Read a model from a path or from bytes. The format is told from the content.
 
-    So is the nncase release that wrote a .kmodel, unless `dialect` names it.
+    So is the nncase release that wrote a .kmodel, unless `dialect` names it. The model keeps its
+    `limits` for all that is done with it later.
     """
     contents = sources.read(source)
     with naming(contents.name):
         return parse(contents, dialect)
 
 
+@delaying_forks()
+@default_float_mode()
 def parse(contents: Contents, dialect: str | None = None) -> Model:
-    format, module, code = files.read(contents.data, dialect, contents.path)
+    with tallying(file_bytes=-len(contents.data)):
+        format, module, code = files.read(contents.data, dialect, contents.path)
     return Model(contents.name, format, module, code=code)
 
 
+@honoured
 def graph_at(
     model: Model, stage: str, *, rounding: str = "litert", shapes: Shapes | None = None
 ) -> Graph:
@@ -132,6 +151,9 @@ def graph_at(
         return pipeline.advance(whole_graph(model), stage, settings)
 
 
+@delaying_forks()
+@default_float_mode()
+@honoured
 def export(
     model: Model,
     format: str,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import nullcontext
@@ -11,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from nnkiln import pipeline
+from nnkiln import limits, pipeline
 from nnkiln.core.memo import Entry, Memo
 from nnkiln.files import Code
+from nnkiln.float_mode import default_float_mode
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array, Shape, TensorType
 from nnkiln.layers.lowering import Remainder, Stage, lower_stage
 from nnkiln.layers.table import core_dtype
+from nnkiln.locks import new_lock
 from nnkiln.state import State
 from nnkiln.targets.program import Binary, Program, checked
 
@@ -45,7 +46,7 @@ class Specialisations:
         )
         self._memo = memo or Memo()
         self._steps: OrderedDict[Hashable, Step] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def for_shapes(self, shapes: Sequence[Shape], needed: Sequence[Array] = ()) -> Step:
         key = (*shapes, *(array.tobytes() for array in needed))
@@ -61,9 +62,11 @@ class Specialisations:
         needed = [arrays[position] for position in self._source.needed]
         return self.for_shapes([array.shape for array in arrays], needed)
 
+    @default_float_mode()
     def _compile(self, shapes: Sequence[Shape], needed: Sequence[Array]) -> Step:
         settings, state = self._settings, self._state
-        with self._memo.recording() if self._can_vary else nullcontext(set[Entry]()) as shared:
+        recording = self._memo.recording() if self._can_vary else nullcontext(set[Entry]())
+        with limits.applied(settings.machine.limits), recording as shared:
             stage = lower_stage(self._source, shapes, needed, settings.rounding)
             for name, initial in stage.initials.items():
                 state.declare(name, initial)
@@ -75,14 +78,21 @@ class Specialisations:
 class StoredCode:
     """Stands in for `Specialisations` where a file's own code runs, whatever the shapes."""
 
-    def __init__(self, code: Code, interface: Graph, settings: pipeline.Settings) -> None:
+    def __init__(
+        self, code: Code, interface: Graph, settings: pipeline.Settings, state: State
+    ) -> None:
         self._code, self._options = code, replace(settings.machine, dialect=code.dialect)
-        self._stage = Stage(interface, {}, {}, None)
-        self.reset()
+        self._stage, self._state = Stage(interface, {}, {}, None), state
+        self._load()
 
     def reset(self) -> None:
         """Code may keep buffers between calls."""
-        self._run = self._code.machine.program(self._code.data, self._options)
+        self._state.buffers[self._options.entry] = {}
+        self._load()
+
+    def _load(self) -> None:
+        kept = self._state.buffers.setdefault(self._options.entry, {})
+        self._run = self._code.machine.program(self._code.data, replace(self._options, kept=kept))
 
     def for_shapes(self, shapes: Sequence[Shape]) -> Step:
         inputs = self._stage.graph.inputs
@@ -128,6 +138,7 @@ def _run_stages(model: Graph, step: Step, inputs: Sequence[Any]) -> Any:
         return NotImplemented
     arrays = [held_as(array, core_dtype(array.dtype)) for array in inputs]
     while True:
+        limits.check_time()
         results = step.program.call(*arrays)
         if results is NotImplemented:
             return results

@@ -61,7 +61,7 @@ def test_impossible_sparse_positions(vector, values):
 def test_sparse_weights_too_large_to_make_dense():
     weights = sparse(DENSE, [0, 1], [False, True])
     weights.shape = (3, 2**30)
-    with pytest.raises(nnkiln.UnsupportedError, match="nearly all of them zero"):
+    with pytest.raises(nnkiln.LimitError, match="folded_bytes"):
         run(densify(weights))
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from nnkiln.core.evaluate import evaluate
 from nnkiln.ir.types import is_float, limits
-from nnkiln.targets.machine import Limits, Options
+from nnkiln.limits import Limits
+from nnkiln.targets.machine import Options
 from nnkiln.targets.v0 import MACHINE, container
 from nnkiln.targets.v0.instructions import INSTRUCTIONS, lettered
 

@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 
-from nnkiln.targets.machine import Limits, Options
+from nnkiln.limits import Limits
+from nnkiln.targets.machine import Options
 from nnkiln.targets.v0 import MACHINE
 from support.outside import shared
 

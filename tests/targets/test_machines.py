@@ -112,10 +112,8 @@ def test_limits_hold(target):
 @pytest.mark.parametrize(
     "options",
     [
-        {"limits": nnkiln.Limits()},
         {"imports": {"f": abs}},
         {"target": "v0", "limits": 5},
-        {"target": "v0", "limits": nnkiln.Limits(depth=0)},
         {"target": "v0", "imports": {"f": 1}},
     ],
 )

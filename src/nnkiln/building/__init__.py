@@ -15,12 +15,15 @@ from nnkiln.building.report import BuildReport, misses, report_of
 from nnkiln.building.self_test import vector_for
 from nnkiln.compiled import Shapes
 from nnkiln.errors import OptionError, UnsupportedError, naming
-from nnkiln.formats.replacing import replacing
+from nnkiln.float_mode import default_float_mode
+from nnkiln.formats.replacing import folder_for_files, replacing
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.types import UNKNOWN
 from nnkiln.layers.blockers import describe
 from nnkiln.layers.lowering import Remainder, dynamic_shapes, lower_stage
+from nnkiln.limits import Limits, honoured
+from nnkiln.locks import delaying_forks
 from nnkiln.model import Model, check_choice, is_count, load, settings_for, whole_graph
 from nnkiln.sources import Source
 from nnkiln.targets.native.devices import PORTABLE_C
@@ -33,6 +36,9 @@ _SUFFIXES = {"object": ".o", "c": ".c"}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
+@delaying_forks()
+@default_float_mode()
+@honoured
 def build(
     model: Model | Source,
     directory: str | os.PathLike[str],
@@ -47,6 +53,7 @@ def build(
     self_test: bool = False,
     shapes: Shapes | None = None,
     signature: str | None = None,
+    limits: Limits | None = None,
 ) -> BuildReport:
     """Write NAME.h and NAME.o for `cpu` into `directory`, or NAME.h and NAME.c with `emit="c"`.
 
@@ -148,11 +155,7 @@ def _interface_of(
 
 def _write(folder: Path, contents: Mapping[Path, bytes]) -> None:
     """Neither file takes its place until both are written."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise OptionError(f"{folder}: cannot be made a directory ({error.strerror})") from None
-    with ExitStack() as files:
+    with folder_for_files(folder), ExitStack() as files:
         for path, data in contents.items():
             file = files.enter_context(replacing(path))
             file.write(data)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -11,10 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from nnkiln.cache import entries
-from nnkiln.cache.keys import key_of, request_key
+from nnkiln.cache.keys import key_of, request_key, source_has_changed
 from nnkiln.cache.model_file import ModelFile
 from nnkiln.compiled import Ready, Request, Shapes
 from nnkiln.ir.types import Shape
+from nnkiln.limits import applied
+from nnkiln.locks import new_lock
 from nnkiln.state import State
 
 if TYPE_CHECKING:
@@ -29,9 +30,9 @@ class CachedCompilation:
     """
 
     def __init__(self, place: Path, file: ModelFile, request: Request, state: State) -> None:
-        self.name = file.name
+        self.name, self.limits = file.name, request.limits
         self._place, self._file, self._request, self._state = place, file, request, state
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._made: Compilation | None = None
         self._is_first = True
         self._from_disk: dict[tuple[Shape, ...], Ready] = {}
@@ -44,7 +45,7 @@ class CachedCompilation:
         if not summary or _is_custom(summary.custom_codes) or not file.matches(summary.external):
             made = self._compilation()
             summary = entries.Summary(made.interface, file.external or [], made.custom_codes())
-            if self._key and not _is_custom(summary.custom_codes):
+            if self._key and not _is_custom(summary.custom_codes) and not source_has_changed():
                 entries.write_summary(place, self._key, summary)
         self.interface, self._summary = summary.interface, summary
 
@@ -75,14 +76,14 @@ class CachedCompilation:
             self._from_disk[shapes] = ready
             return ready
         ready = self._compilation().for_shapes(shapes)
-        if ready.standalone:
+        if ready.standalone and not source_has_changed():
             entries.write_program(self._place, key, ready.standalone, ready)
         return ready
 
     def _compilation(self) -> Compilation:
         from nnkiln.compilation import Compilation
 
-        with self._lock:
+        with self._lock, applied(self.limits):
             if self._made is None:
                 self._made = Compilation.of(self._file.model(), self._request, self._state)
             return self._made

@@ -83,13 +83,17 @@ class _Parser(argparse.ArgumentParser):
 def _dispatch(words: list[str]) -> int:
     try:
         name = _top_parser().parse_args(words[:1] or ["--help"]).command
+        from nnkiln.cli import limit_options  # not for `nnkiln --help`
+
         command = importlib.import_module(f"{__name__}.{name}")
         parser = _Parser(f"nnkiln {name}", COMMANDS[name], f"example:\n  {command.EXAMPLE}")
         command.add_arguments(parser)
+        limit_options.add_to(parser)
         args = parser.parse_intermixed_args(_with_negative_values_attached(words[1:]))
     except SystemExit:  # how argparse ends after --help
         return 0
-    status: int = command.execute(args)
+    with limit_options.applied_from(args):
+        status: int = command.execute(args)
     return status
 
 

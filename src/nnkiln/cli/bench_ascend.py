@@ -37,7 +37,7 @@ def estimated(
     if args.compare or args.cpu:
         option = "--compare" if args.compare else "--cpu"
         raise OptionError(f"{option} does not apply to the target 'ascend', which is simulated")
-    settings = Options(chip=args.chip, limits=options.limits_of(args) or api.Limits())
+    settings = Options(chip=args.chip, limits=options.limits_of(args))
     data = b"".join(api.export(model, "tile", shapes, args.rounding, settings).chunks)
     with within(model.name):
         program = runnable(data, settings)

@@ -13,7 +13,7 @@ from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options
 from nnkiln.cli.terminal import counted, note, print_json, say, shape_text
 from nnkiln.comparison.differences import Tally, as_tuple
-from nnkiln.comparison.running import CODE_LIMITS
+from nnkiln.comparison.running import code_limits
 from nnkiln.errors import Error, GraphError, OptionError, UnsupportedError, within
 from nnkiln.formats.replacing import replacing
 from nnkiln.ir.types import Array, DType, is_float
@@ -199,7 +199,7 @@ def _check(
 
 def _compiled(model: Model, **options: Any) -> api.Executable:
     if model.code:
-        return api.compile(model, target=model.code.target, limits=CODE_LIMITS, **options)
+        return api.compile(model, target=model.code.target, limits=code_limits(), **options)
     return api.compile(model, target="reference", **options)
 
 

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from nnkiln import api
 from nnkiln.cli import MISTAKE, options, programs
 from nnkiln.cli.debugger import Debugger
 from nnkiln.cli.inputs import read_inputs
@@ -52,7 +51,7 @@ def execute(args: argparse.Namespace) -> int:
         inputs = seeded_inputs(model.inputs)
         if inputs:
             note("no inputs were given, so they are random")
-    limits = options.limits_of(args) or api.Limits()
+    limits = options.limits_of(args)
     settings = Options(args.dialect, dict(args.imports), limits, args.signature)
     with within(str(args.file)):
         debugger = Debugger(lambda: machine.start(data, inputs, settings), model.outputs)

@@ -16,6 +16,7 @@ from nnkiln.api import Executable, Limits, Model, TensorInfo
 from nnkiln.cli.terminal import shape_text
 from nnkiln.errors import OptionError
 from nnkiln.ir.types import Shape
+from nnkiln.limits import DEFAULTS, in_force
 from nnkiln.pipeline import TARGETS
 
 _LIMITED = {"depth": "calls in progress", "memory": "bytes in use", "steps": "instructions"}
@@ -91,19 +92,19 @@ def add_bytecode_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=MODULE:FUNCTION",
         help="the Python function that the program imports under that name",
     )
-    for limit in dataclasses.fields(Limits):
-        default = getattr(usual, limit.name) or "no limit"
+    for name, noun in _LIMITED.items():
+        default = getattr(usual, name) or "no limit"
         group.add_argument(
-            f"--max-{limit.name}",
+            f"--max-{name}",
             type=positive_count,
             metavar="N",
-            help=f"the most {_LIMITED[limit.name]} (default: {default})",
+            help=f"the most {noun} (default: {default})",
         )
 
 
-def limits_of(args: argparse.Namespace) -> Limits | None:
+def limits_of(args: argparse.Namespace) -> Limits:
     given = {name: most for name in _LIMITED if (most := getattr(args, f"max_{name}"))}
-    return Limits(**given) if given else None
+    return dataclasses.replace(in_force(), **given)
 
 
 def add_compile_options(parser: argparse.ArgumentParser, threads: int | None = None) -> None:
@@ -134,7 +135,8 @@ def load_model(path: Path, args: argparse.Namespace) -> Model:
 def target_for(model: Model, args: argparse.Namespace) -> str:
     """Code stays on its own machine if it is no graph, or if an option for bytecode is given."""
     target: str | None = args.target
-    if not target and model.code and (model.code.obstacle or args.imports or limits_of(args)):
+    is_limited = any(getattr(limits_of(args), name) != getattr(DEFAULTS, name) for name in _LIMITED)
+    if not target and model.code and (model.code.obstacle or args.imports or is_limited):
         return model.code.target
     return target or "native"
 

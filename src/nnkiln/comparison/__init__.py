@@ -20,7 +20,9 @@ from nnkiln.compiled import Shapes
 from nnkiln.datasets import Sample, SampleSource, open_samples, read_truth
 from nnkiln.errors import Error, OptionError, within
 from nnkiln.executable import Executable
+from nnkiln.float_mode import default_float_mode
 from nnkiln.ir.types import Array
+from nnkiln.limits import Limits, honoured
 from nnkiln.model import Model, load, settings_for
 from nnkiln.seeded import seeded_samples
 from nnkiln.sources import Source
@@ -34,6 +36,8 @@ Both: TypeAlias = tuple[Sequence[Array], Sequence[Array]]
 _RANDOM_SAMPLES = 8
 
 
+@default_float_mode()
+@honoured
 def compare(
     a: Model | Source,
     b: Model | Source,
@@ -50,6 +54,7 @@ def compare(
     layers: bool = True,
     reset: bool = False,
     progress: bool = False,
+    limits: Limits | None = None,
 ) -> Comparison:
     """Run both models on the samples, or on seeded random inputs, and measure B against A.
 

@@ -14,13 +14,17 @@ from nnkiln.inputs import TensorInfo
 from nnkiln.ir.graph import Value
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Array, Shape, TensorType
+from nnkiln.limits import Limits, in_force
 from nnkiln.model import Model, graph_at, settings_for
-from nnkiln.targets.machine import Limits
 from nnkiln.wording import shape_text
 
 # Code that runs on its own machine may be a stranger's that never ends.
-CODE_LIMITS = Limits(steps=20_000_000)
+_MOST_STEPS = 20_000_000
 _STATEFUL = {"VARIABLE", "VAR_HANDLE", "variable"}
+
+
+def code_limits() -> Limits:
+    return replace(in_force(), steps=in_force().steps or _MOST_STEPS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +116,7 @@ class Runner:
             rounding=self.rounding,
             cpu=self.cpu,
             shapes={x.name: shape for x, shape in named if x.is_open or shape != x.shape},
-            limits=CODE_LIMITS if is_mere_code else None,
+            limits=code_limits() if is_mere_code else None,
         )
 
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from nnkiln import limits
 from nnkiln.core.evaluate import evaluate_node
 from nnkiln.core.memo import Content, is_recording, remembered
 from nnkiln.core.ops import OPS
@@ -18,6 +19,8 @@ Operand: TypeAlias = Value | int | float
 
 # Folding a broadcast or a tile must not turn a small model into a large one.
 _MOST_FOLDED_GROWTH = 1 << 16
+# Decoding a quantised weight takes several steps, each of up to eight bytes for one.
+FOLDED_BYTES_PER_STORED = 64
 # Less than this is computed about as soon as it is looked up.
 _LEAST_REMEMBERED_ELEMENTS = 1 << 10
 # State is not constant, and a loop may never end.
@@ -94,7 +97,15 @@ def _as_values(operands: Sequence[Operand]) -> tuple[Value, ...]:
     return tuple(x if isinstance(x, Value) else constant(x, dtype) for x in operands)
 
 
+def spend_on_constant(nbytes: int, stored_bytes: int = 0) -> None:
+    """Before a constant is computed. `stored_bytes` of the file have not been credited yet."""
+    extra = nbytes - FOLDED_BYTES_PER_STORED * stored_bytes
+    limits.spend("folded_bytes", extra, "the bytes of the constants to compute")
+
+
 def _folded(node: Node) -> tuple[Array, ...]:
+    if node.op != "reshape":
+        spend_on_constant(sum(value.type.nbytes for value in node.outputs))
     arrays = [value.data for value in node.inputs if value.data is not None]
     is_small = sum(array.size for array in arrays) < _LEAST_REMEMBERED_ELEMENTS
     if is_small or not is_recording() or node.subgraphs():

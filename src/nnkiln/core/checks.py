@@ -20,6 +20,7 @@ from nnkiln.ir.types import (
     is_integer,
     limits,
 )
+from nnkiln.limits import in_force, refuse
 
 Rule: TypeAlias = Callable[..., TensorType | tuple[TensorType, ...]]
 
@@ -80,6 +81,8 @@ def check_tensor(tensor: TensorType) -> None:
         extent *= size or 1  # the strides of an empty tensor must not overflow either
     if extent > _MOST_BYTES:
         raise GraphError(f"{tensor} is too large to address")
+    if extent > in_force().tensor_bytes and tensor.size:
+        refuse("tensor_bytes", extent, f"the bytes of a tensor of {tensor}")
 
 
 def check_elements(what: str, dtype: DType, allowed: Elements) -> None:

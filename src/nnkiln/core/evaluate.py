@@ -12,6 +12,7 @@ from nnkiln.core.semantics.numbers import Meaning, narrow
 from nnkiln.errors import ExecutionError, InputError
 from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import Array, TensorType
+from nnkiln.limits import check_time
 
 State: TypeAlias = dict[str, Array]
 
@@ -20,6 +21,7 @@ def _while(out: TensorType, *operands: Array, condition: Graph, body: Graph) -> 
     carried, fixed = operands[: len(body.outputs)], operands[len(body.outputs) :]
     goes_on, turn = Evaluator(condition), Evaluator(body)
     while goes_on((*carried, *fixed))[0].item():
+        check_time()
         carried = turn((*carried, *fixed))
     return carried
 

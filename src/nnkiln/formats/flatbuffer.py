@@ -100,6 +100,11 @@ class Table:
             texts.append(content.tobytes().decode(errors="replace"))
         return texts
 
+    def length(self, slot: int) -> int:
+        """Of a vector of tables, as far as the file has room for it."""
+        start, count = self._vector(slot)
+        return min(count, (len(self.file.data) - start) // 4)
+
     def tables(self, slot: int) -> list[Table]:
         start, _ = self._vector(slot)
         offsets = enumerate(self.numbers(slot, "<I"))

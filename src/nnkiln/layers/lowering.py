@@ -9,13 +9,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from nnkiln.core.builder import Builder
-from nnkiln.errors import GraphError, UnsupportedError
+from nnkiln import limits
+from nnkiln.core.builder import FOLDED_BYTES_PER_STORED, Builder
+from nnkiln.errors import GraphError, LimitError, UnsupportedError
 from nnkiln.ir.graph import Graph, Node, Value, constant
 from nnkiln.ir.types import UNKNOWN, Array, DType, Shape, TensorType
 from nnkiln.layers.blockers import Blocker, blockers_of, describe, interface_blockers
 from nnkiln.layers.scope import Handle, Items, Lowered, NewVariable, NodeError, Scope, check_size
 from nnkiln.layers.table import Sized, ValueNeeded, core_dtype
+
+_LEAST_CREDITED_BYTES = 4 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,7 @@ def find_blockers(graph: Graph) -> tuple[str, ...]:
         lower(graph)
     except UnsupportedError as error:
         return error.blockers
-    except GraphError:
+    except (GraphError, LimitError):
         pass  # A broken rule is no missing feature, and may hold for the stored shapes only.
     return ()
 
@@ -94,7 +97,9 @@ def lower_stage(
     for position, array in zip(source.needed, needed, strict=True):
         scope.values[graph.inputs[position]] = constant(array.copy())
     scope.pending.extend(node for node in graph.nodes if not found[node])
-    stop = _lower_pending(scope, blockers)
+    credit = FOLDED_BYTES_PER_STORED * _stored_bytes(source)
+    with limits.tallying(folded_bytes=credit), limits.timing(limits.in_force().seconds):
+        stop = _lower_pending(scope, blockers)
     _assign_variables(scope)
 
     if stop is None:
@@ -114,6 +119,15 @@ def lower_stage(
         x: y.type for x, y in scope.values.items() if isinstance(y, Value) and x.dtype == UNKNOWN
     }
     return Stage(core, {i: x.axis for i, x in sized.items()}, scope.initials, rest, types)
+
+
+def _stored_bytes(source: Remainder) -> int:
+    """Tensors that share their memory count once, and a broadcast one not at all."""
+    used = (x for node in source.graph.walk() for x in node.inputs)
+    known = (x for x in source.known.values() if isinstance(x, Value))
+    arrays = (x.data for x in (*used, *known) if x.data is not None)
+    large = (x for x in arrays if x.nbytes >= _LEAST_CREDITED_BYTES and all(x.strides))
+    return sum({x.ctypes.data: x.nbytes for x in large}.values())
 
 
 def _lower_pending(scope: Scope, blockers: list[Blocker]) -> ValueNeeded | None:

@@ -9,8 +9,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from nnkiln import limits
 from nnkiln.core.builder import Builder
-from nnkiln.errors import GraphError, UnsupportedError
+from nnkiln.errors import GraphError, LimitError, UnsupportedError
 from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value, constant
 from nnkiln.ir.types import UNKNOWN, Array, TensorType
 from nnkiln.layers.table import (
@@ -113,6 +114,7 @@ class Scope:
         """Lower the next node. If its operands' values are needed first, it stays pending."""
         node, before = self.pending.popleft(), dict(self.variables)
         self.builder.origin = node.origin
+        limits.spend("nodes", 1, "the nodes, with loops and calls inlined")
         try:
             structural = STRUCTURAL_OPS.get(node.op)
             results = structural(self, node) if structural else self.apply(node)
@@ -120,6 +122,9 @@ class Scope:
                 self._define(node, results)
         except (GraphError, UnsupportedError) as error:
             raise NodeError(error, node) from None
+        except LimitError as error:
+            error.args = (f"{node.place}: {error}",) if self.is_outermost else error.args
+            raise
         except (ValueNeeded, NewVariable):
             self.variables = before
             self.pending.appendleft(node)
@@ -246,8 +251,13 @@ def identity(inputs: Iterable[Value], outputs: Iterable[Value], origin: Origin |
 
 
 def check_size(tensor: TensorType, role: str) -> None:
-    if tensor.size > _MOST_ELEMENTS:
+    most, size = limits.in_force(), tensor.size
+    if len(tensor.shape) > most.rank:
+        limits.refuse("rank", len(tensor.shape), f"the rank of the {role}")
+    if size > _MOST_ELEMENTS:
         raise GraphError(f"the {role} is {tensor}, which has over {_MOST_ELEMENTS:,} elements")
+    if size * tensor.dtype.itemsize > most.tensor_bytes:
+        limits.refuse("tensor_bytes", tensor.nbytes, f"the bytes of the {role}, {tensor}")
 
 
 def zeros(tensor: TensorType, fill: int = 0) -> Array:

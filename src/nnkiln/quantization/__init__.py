@@ -10,7 +10,9 @@ from typing import Any
 from nnkiln.compiled import Shapes
 from nnkiln.datasets import open_samples
 from nnkiln.errors import OptionError
+from nnkiln.float_mode import default_float_mode
 from nnkiln.ir.types import INT8, INT16
+from nnkiln.limits import Limits, honoured
 from nnkiln.model import Model, check_choice, load, settings_for
 from nnkiln.quantization.compressing import compress
 from nnkiln.quantization.keeping import Keep, kept_nodes
@@ -30,6 +32,8 @@ _ACTIVATIONS = {"int8": INT8, "int16x8": INT16}
 SCHEMES = (*_ACTIVATIONS, "dynamic", "float16")
 
 
+@default_float_mode()
+@honoured
 def quantize(
     model: Model | Source,
     samples: Any = None,
@@ -43,6 +47,7 @@ def quantize(
     signature: str | None = None,
     progress: bool = False,
     on_trial: Callable[[Trial], None] | None = None,
+    limits: Limits | None = None,
 ) -> Model:
     """A quantised copy of a float model. Its `notes` say what stayed float, and why.
 

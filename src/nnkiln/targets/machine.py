@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Array
-
-
-@dataclass(frozen=True, slots=True)
-class Limits:
-    """What bytecode may use. Going past a limit is an ExecutionError."""
-
-    depth: int = 32  # calls in progress
-    memory: int = 1 << 31  # bytes in use at once
-    steps: int | None = None  # instructions in one call
+from nnkiln.limits import Limits, in_force
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
     dialect: str | None = None  # None: detected when reading, and the newest when writing
     imports: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # of arrays, by name
-    limits: Limits = Limits()
+    limits: Limits = field(default_factory=in_force)
     entry: str | None = None  # the signature to run; None for the main function
     chip: str | None = None  # of the Ascend target
+    kept: dict[Hashable, Array] | None = None  # where the code keeps buffers between calls
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln.float_mode import default_float_mode
 from nnkiln.ir.types import Array, TensorType
 
 
@@ -25,6 +26,7 @@ class Binary:
     variables: Sequence[str]
     releases_gil: bool
     threads: int
+    polls: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,8 @@ def checked(
     def call(*inputs: Any) -> Any:
         if len(inputs) != len(types) or not all(map(_fits, inputs, types)):
             return NotImplemented
-        outputs = tuple(run(inputs))
+        with default_float_mode():
+            outputs = tuple(run(inputs))
         return outputs[0] if len(outputs) == 1 else outputs
 
     return Program(call)

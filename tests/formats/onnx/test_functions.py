@@ -52,16 +52,15 @@ def test_overloads():
     np.testing.assert_array_equal(ours(built, {"x": X})[0], -X)
 
 
-def test_functions_that_never_end(monkeypatch):
+def test_functions_that_never_end():
     main = "g (float[1] x) => (float[1] y) { y = own.F0(x) }"
     endless = parsed(f"{main} {OWN} F0 (x) => (y) {{ y = own.F0(x) }}")
-    with pytest.raises(nnkiln.GraphError, match="nested over 32 deep"):
+    with pytest.raises(nnkiln.LimitError, match="nesting=32"):
         nnkiln.load(endless.SerializeToString())
     twice = "".join(
         f"{OWN} F{i} (x) => (y) {{ t = own.F{i + 1}(x) y = own.F{i + 1}(t) }}" for i in range(30)
     )
-    monkeypatch.setattr("nnkiln.formats.onnx.reader._MOST_NODES", 500)
-    with pytest.raises(nnkiln.GraphError, match="expand to over 500 nodes"):
+    with pytest.raises(nnkiln.LimitError, match="nodes=250,000"):
         nnkiln.load(parsed(main + twice).SerializeToString())
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import nnkiln
+from nnkiln.limits import Limits
 from nnkiln.targets.ascend.checker import check
 from nnkiln.targets.ascend.lowering import lower
 from nnkiln.targets.ascend.opcodes import OPCODES
@@ -15,7 +16,6 @@ from nnkiln.targets.ascend.simulator.execution import run
 from nnkiln.targets.ascend.text import parse_program
 from nnkiln.targets.ascend.tiles import DTYPES, LAYOUTS
 from nnkiln.targets.ascend.verifier import verify
-from nnkiln.targets.machine import Limits
 
 ROUNDS = int(os.environ.get("NNKILN_TEST_ROUNDS", "8"))
 LIMITS = Limits(memory=1 << 24)

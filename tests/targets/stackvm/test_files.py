@@ -11,7 +11,8 @@ import nnkiln
 from nnkiln import FormatError, OptionError, UnsupportedError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import BOOL, INT8, Quantization, TensorType
-from nnkiln.targets.machine import Limits, Options
+from nnkiln.limits import Limits
+from nnkiln.targets.machine import Options
 from nnkiln.targets.stackvm import MACHINE, container
 from nnkiln.targets.stackvm.decoding import decode
 from nnkiln.targets.stackvm.dialects import DIALECTS

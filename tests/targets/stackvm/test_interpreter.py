@@ -7,7 +7,8 @@ import pytest
 
 import nnkiln
 from nnkiln import ExecutionError
-from nnkiln.targets.machine import Event, Limits, Options, Position
+from nnkiln.limits import Limits
+from nnkiln.targets.machine import Event, Options, Position
 from nnkiln.targets.stackvm import MACHINE
 from support.outside import shared
 from support.stackvm_assembly import assembled, floats, result_of, run, scalar_program, shape

@@ -15,7 +15,8 @@ from nnkiln.errors import FormatError, UnsupportedError
 from nnkiln.formats.packer import Packer
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import BOOL, UINT8, Quantization, TensorType
-from nnkiln.targets.machine import Limits, Options
+from nnkiln.limits import Limits
+from nnkiln.targets.machine import Options
 from nnkiln.targets.v0 import MACHINE, container, notes
 from nnkiln.targets.v0.container import Emod, Function, Type
 from nnkiln.targets.v0.instructions import INSTRUCTIONS

@@ -17,10 +17,17 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln import limits
 from nnkiln.errors import FormatError, GraphError, UnsupportedError, within
 from nnkiln.formats.onnx import schema
+from nnkiln.formats.onnx.expansion import NESTED, WHAT, check_expansion, domain_of, function_key
 from nnkiln.formats.onnx.protobuf import Message
-from nnkiln.formats.onnx.tensors import declared_type, sparse_array, stored_array
+from nnkiln.formats.onnx.tensors import (
+    check_external_size,
+    declared_type,
+    sparse_array,
+    stored_array,
+)
 from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value, captured_by, constant
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import FLOAT32, UNKNOWN, Array, TensorType
@@ -29,8 +36,6 @@ from nnkiln.layers.scope import identity
 PREFIX = "onnx."
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 _FIRST_WITH_OPSETS = 3  # of the versions of the file format
-_MOST_NESTING = 32
-_MOST_NODES = 250_000
 UNTYPED = TensorType(UNKNOWN, (), unknown_rank=True)
 
 
@@ -39,7 +44,7 @@ def read_module(data: bytes, model_path: Path | None = None) -> Module:
     if not model.has("graph"):
         raise FormatError("the file is damaged or cut short: it holds no graph")
     functions = model.messages("functions", schema.FUNCTION)
-    reader = _Reader(model_path, {_function_key(each, "name"): each for each in functions})
+    reader = _Reader(model_path, {function_key(each, "name"): each for each in functions})
     implied = {"": 1} if model.integer("ir_version") < _FIRST_WITH_OPSETS else {}
     graph = reader.main_graph(model.message("graph", schema.GRAPH), implied | _opsets(model))
     entries = model.messages("metadata_props", schema.ENTRY)
@@ -91,8 +96,7 @@ class _Place:
         return self.values[name] if name else ABSENT
 
     def nested(self, **changes: Any) -> _Place:
-        if self.depth >= _MOST_NESTING:
-            raise GraphError(f"subgraphs and functions are nested over {_MOST_NESTING} deep")
+        limits.check("nesting", self.depth + 1, NESTED)
         return replace(self, depth=self.depth + 1, **changes)
 
 
@@ -104,6 +108,7 @@ class _Reader:
         self._subgraphs, self._nodes = itertools.count(1), 0
 
     def main_graph(self, graph: Message, opsets: Mapping[str, int]) -> Graph:
+        check_expansion(graph, self._functions)
         place = _Place(opsets, {}, [])
         body = self._graph(graph, place)
         declared = graph.messages("output", schema.VALUE_INFO)
@@ -153,7 +158,9 @@ class _Reader:
         return Graph(inputs, tuple(place.nodes), outputs, graph.string("name") or "main")
 
     def _initializers(self, graph: Message) -> Iterator[tuple[str, Array]]:
-        for tensor in graph.messages("initializer", schema.TENSOR):
+        tensors = graph.messages("initializer", schema.TENSOR)
+        check_external_size(tensors)
+        for tensor in tensors:
             yield tensor.string("name"), stored_array(tensor, self._model_path)
         for sparse in graph.messages("sparse_initializer", schema.SPARSE_TENSOR):
             name = sparse.message("values", schema.TENSOR).string("name")
@@ -171,13 +178,12 @@ class _Reader:
 
     def _count(self, nodes: int) -> None:
         self._nodes += nodes
-        if self._nodes > _MOST_NODES:
-            raise GraphError(f"its functions and subgraphs expand to over {_MOST_NODES:,} nodes")
+        limits.check("nodes", self._nodes, WHAT)
 
     def _node(self, node: Message, place: _Place, origin: Origin) -> Sequence[Value]:
         inputs, names = list(map(place.value, node.strings("input"))), node.strings("output")
         attrs = dict(self.attributes(node.messages("attribute", schema.ATTRIBUTE), place))
-        domain, op, _ = key = _function_key(node, "op_type")
+        domain, op, _ = key = function_key(node, "op_type")
         if key in self._functions:
             function = self._functions[key]
             return self.call(function, inputs, names, attrs, replace(place, origin=origin))
@@ -280,17 +286,9 @@ def _closed(graphs: Mapping[str, Graph]) -> tuple[dict[str, Graph], list[Value]]
     return closed, captured
 
 
-def _function_key(message: Message, name: str) -> tuple[str, ...]:
-    return _domain(message), message.string(name), message.string("overload")
-
-
-def _domain(message: Message) -> str:
-    return "" if message.string("domain") == "ai.onnx" else message.string("domain")
-
-
 def _opsets(message: Message) -> dict[str, int]:
     imports = message.messages("opset_import", schema.OPSET)
-    opsets = {_domain(each): each.integer("version") for each in imports}
+    opsets = {domain_of(each): each.integer("version") for each in imports}
     if opsets.get("", NEWEST_OPSET) > NEWEST_OPSET:
         raise UnsupportedError(
             "the model needs what nnkiln does not support:",

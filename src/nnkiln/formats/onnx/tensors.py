@@ -5,10 +5,13 @@ from __future__ import annotations
 import importlib
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 
+from nnkiln import limits
+from nnkiln.core.builder import spend_on_constant
 from nnkiln.errors import FormatError, within
 from nnkiln.formats.onnx import schema
 from nnkiln.formats.onnx.protobuf import Message
@@ -71,12 +74,25 @@ def stored_array(tensor: Message, model_path: Path | None) -> Array:
         return (stored != 0 if dtype.kind == "b" else stored.view(dtype)).reshape(shape)
 
 
+def check_external_size(tensors: Iterable[Message]) -> None:
+    """Before any is read."""
+    total = 0
+    for tensor in tensors:
+        if tensor.integer("data_location") == _EXTERNAL:
+            with within(f"tensor {tensor.string('name')!r}"):
+                dtype = element_type(tensor.integer("data_type"))
+                total += math.prod(_shape(tensor, dtype)) * bit_width(dtype) // 8
+    limits.check("file_bytes", total, "the size of its external data in bytes")
+
+
 def sparse_array(sparse: Message, model_path: Path | None) -> Array:
     values, indices = (
         stored_array(sparse.message(name, schema.TENSOR), model_path)
         for name in ("values", "indices")
     )
-    dense = np.zeros(_shape(sparse, values.dtype), values.dtype)
+    shape = _shape(sparse, values.dtype)
+    spend_on_constant(math.prod(shape) * values.itemsize, values.nbytes)
+    dense = np.zeros(shape, values.dtype)
     misfit = FormatError("the indices of a sparse tensor do not fit its values or shape")
     sizes = dense.shape if indices.ndim == 2 else (dense.size,)
     if indices.dtype.kind != "i" or values.ndim != 1 or indices.shape[:1] != values.shape:

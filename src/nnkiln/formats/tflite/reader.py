@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln import limits
 from nnkiln.errors import FormatError, GraphError, UnsupportedError
 from nnkiln.formats.flatbuffer import Flatbuffer, Table
 from nnkiln.formats.tflite import schema
@@ -18,9 +19,6 @@ from nnkiln.ir.graph import ABSENT, Graph, Node, Origin, Value
 from nnkiln.ir.module import Module, Numbering, Signature
 from nnkiln.ir.types import Quantization
 
-_MOST_NESTING = 16
-# Each call is compiled anew, so a small file could otherwise ask for work without end.
-_MOST_CALLED_OPERATORS = 250_000
 _CHANNELS_FIRST = 1
 
 
@@ -39,6 +37,8 @@ class _ModelReader:
         self._buffers = [read_buffer(buffer) for buffer in model.tables(schema.Model.BUFFERS)]
         self._codes = _read_codes(model, dialect)
         self._subgraphs = model.tables(schema.Model.SUBGRAPHS)
+        operators = sum(each.length(schema.SubGraph.OPERATORS) for each in self._subgraphs)
+        limits.check("nodes", operators, "the operators")
         self._graphs: dict[int, Graph] = {}
         self._depths: dict[Graph, int] = {}
         self._expanded_sizes: dict[Graph, int] = {}
@@ -88,8 +88,7 @@ class _ModelReader:
     def subgraph(self, index: int, callers: tuple[int, ...]) -> Graph:
         if index in callers:
             raise GraphError(f"subgraph {index} calls itself")
-        if len(callers) > _MOST_NESTING:
-            raise GraphError(f"subgraphs are nested more than {_MOST_NESTING} deep")
+        limits.check("nesting", len(callers), "the nesting of subgraphs")
         if index not in self._graphs:
             self._graphs[index] = self._read_subgraph(index, (*callers, index))
             self._measure(self._graphs[index])
@@ -100,12 +99,8 @@ class _ModelReader:
         callees = [callee for node in graph.nodes for callee in node.subgraphs().values()]
         depth = max((self._depths[callee] + 1 for callee in callees), default=0)
         called = sum(self._expanded_sizes[callee] for callee in callees)
-        if depth > _MOST_NESTING:
-            raise GraphError(f"subgraphs are nested more than {_MOST_NESTING} deep")
-        if called > _MOST_CALLED_OPERATORS:
-            raise GraphError(
-                f"calls of subgraphs add up to over {_MOST_CALLED_OPERATORS:,} operators"
-            )
+        limits.check("nesting", depth, "the nesting of subgraphs")
+        limits.check("nodes", len(graph.nodes) + called, "the operators, with calls expanded")
         self._depths[graph], self._expanded_sizes[graph] = depth, len(graph.nodes) + called
 
     def _read_subgraph(self, index: int, callers: tuple[int, ...]) -> Graph:

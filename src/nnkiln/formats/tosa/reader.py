@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nnkiln import limits
 from nnkiln.errors import FormatError, GraphError, UnsupportedError
 from nnkiln.formats.flatbuffer import Flatbuffer, Table, damaged
 from nnkiln.formats.tosa import schema
@@ -28,7 +29,6 @@ from nnkiln.ir.types import Array, Shape, TensorType
 from nnkiln.layers.blockers import Blocker, describe
 
 # Far beyond TOSA's levels, which the strict check applies. These only keep the reader safe.
-_DEEPEST_NESTING = 32
 _MOST_AXES = 32
 _MOST_ELEMENTS = 2**48
 
@@ -286,8 +286,7 @@ class _BlockReader:
             raise GraphError(f"the file has no graph {name!r}")
         if number in self.path:
             raise GraphError(f"the graph {name!r} calls itself")
-        if len(self.path) > _DEEPEST_NESTING:
-            raise GraphError(f"blocks are nested over {_DEEPEST_NESTING} deep")
+        limits.check("nesting", len(self.path), "the nesting of blocks")
         return _BlockReader(self.file, (*self.path, number)).graph()
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnkiln.core.builder import spend_on_constant
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.sizes import ceil_div
@@ -18,10 +19,6 @@ from nnkiln.ir.types import FLOAT16, FLOAT32, INT8, INT64, UINT8, Array, DType, 
 from nnkiln.layers.table import Layer, Operand, core_dtype, for_each, layer_op
 
 PACKED_BITS = {"int2": 2, "int4": 4, "uint4": 4}
-
-# A few bytes can describe a vast tensor of zeros.
-_MOST_SPARSE_GROWTH = 1 << 10
-_SMALL_SIZE = 1 << 24
 
 
 class _GgmlLayout(NamedTuple):
@@ -94,8 +91,7 @@ def sparse_constant(layer: Layer, stored: Operand, *vectors: Operand | None) -> 
         layer.options[key] for key in ("shape", "traversal_order", "block_map", "dense_sizes")
     )
     size = math.prod(shape)
-    if size > _SMALL_SIZE + _MOST_SPARSE_GROWTH * stored.value.type.size:
-        raise UnsupportedError(f"of {size:,} elements, nearly all of them zero")
+    spend_on_constant(size * layer.output.dtype.itemsize)  # A few bytes can describe any size.
     sizes = _level_sizes(shape, order, block_map, dense_sizes)
     positions = _stored_positions(sizes, dense_sizes, [x.constant() for x in vectors if x])
     values = _elements(stored.constant(), layer.output.dtype, len(positions))

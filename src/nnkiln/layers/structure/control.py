@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from nnkiln import limits
 from nnkiln.core import control
 from nnkiln.core.builder import Builder
-from nnkiln.errors import GraphError, UnsupportedError
+from nnkiln.errors import GraphError
 from nnkiln.ir.graph import ABSENT, Graph, Node, Value
 from nnkiln.ir.types import BOOL, TensorType
 from nnkiln.layers.scope import Handle, Lowered, NodeError, Scope, identity, structural
 from nnkiln.layers.structure.in_place import with_updates_in_place
 from nnkiln.layers.table import ValueNeeded
-
-_MOST_UNROLLED_TURNS = 4096
 
 
 class _ShapesVary(Exception):  # noqa: N818 - it is no error
@@ -130,8 +129,8 @@ def while_turn(scope: Scope, node: Node) -> Sequence[Lowered] | None:
         raise ValueNeeded(condition, "condition")
     if not condition.data.item():
         return pass_on(scope, replace(node, inputs=operands))
-    if turn > _MOST_UNROLLED_TURNS:
-        raise UnsupportedError(f"whose shapes change, with over {_MOST_UNROLLED_TURNS} turns")
+    limits.check("turns", turn, "the turns of a loop whose shapes change")
+    limits.check_time()
     again = replace(node, op="WHILE", attrs={**node.attrs, "turn": turn})
     scope.splice(body, operands, lambda outputs: replace(again, inputs=outputs))
     return None

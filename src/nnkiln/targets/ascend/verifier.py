@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nnkiln.errors import Error, FormatError, within
+from nnkiln.limits import Limits
 from nnkiln.targets.ascend.chips import (
     ALIGNMENTS,
     BLOCK,
@@ -23,7 +24,7 @@ from nnkiln.targets.ascend.chips import (
 from nnkiln.targets.ascend.memory import space_of
 from nnkiln.targets.ascend.program import Instruction, Program, Task, Tensor, place
 from nnkiln.targets.ascend.tiles import Tile, bits, split
-from nnkiln.targets.machine import Finding, Limits
+from nnkiln.targets.machine import Finding
 
 _MOST_AXES = 16
 MOST_RANKS = 1024

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from nnkiln.errors import ExecutionError
-from nnkiln.targets.machine import Limits, Position
+from nnkiln.limits import Limits, remedy
+from nnkiln.targets.machine import Position
+
+STEPS_PER_CLOCK = 16  # instructions between two looks at the timeout
 
 
 def located(
@@ -16,10 +19,12 @@ def located(
 
 
 def too_many_steps(limits: Limits) -> ExecutionError:
-    return ExecutionError(f"the limit of {limits.steps:,} steps is reached")
+    return ExecutionError(f"the limit of {limits.steps:,} steps is reached; {remedy('steps')}")
 
 
 def check_depth(calls: int, limits: Limits) -> None:
     """Before one more call begins."""
     if calls >= limits.depth:
-        raise ExecutionError(f"the limit of {limits.depth} calls in progress is reached")
+        raise ExecutionError(
+            f"the limit of {limits.depth} calls in progress is reached; {remedy('depth')}"
+        )

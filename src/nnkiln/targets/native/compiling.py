@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from nnkiln import limits
 from nnkiln.core.evaluate import State
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array
@@ -20,6 +21,7 @@ from nnkiln.targets.native.planning import (
     plan_actions,
     variables_of,
 )
+from nnkiln.targets.native.polling import poll_function
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
 from nnkiln.targets.native.runtime.pool_layout import MOST_THREADS
@@ -45,15 +47,19 @@ def compile_graph(
     """The program keeps its variables in the arrays of `state`, and adds those that it lacks."""
     processor = replace(processors.runnable(cpu), strict=strict, threads=min(threads, MOST_THREADS))
     with Compiler(processor.machine) as compiler:
-        image = build_image(graph, processor, compiler.add, instrument)
+        image = build_image(graph, processor, compiler.add, instrument, polls=True)
+        if image.polls:
+            compiler.add(poll_function())
         code = compiler.finish(image.functions[-1])
+    held = sum(x.type.nbytes for x in graph.outputs) + sum(
+        x.nbytes for x in variables_of(graph).values()
+    )
+    limits.check("arena_bytes", image.arena_bytes + held, "the bytes of its arena and outputs")
     variables = variable_arrays(graph, image, {} if state is None else state)
     inputs, outputs = ([x.type for x in values] for values in (graph.inputs, graph.outputs))
     weights = (image.weights, *image.borrowed)
     touched = sum(x.nbytes for x in weights) + sum(x.nbytes for x in (*inputs, *outputs))
-    is_long = touched + image.arena_bytes >= _BYTES_WORTH_RELEASING_THE_GIL or any(
-        n.op == "while" for n in graph.walk()
-    )
+    is_long = touched + image.arena_bytes >= _BYTES_WORTH_RELEASING_THE_GIL or image.polls
     binary = Binary(
         code.objects,
         image.functions[-1].name,
@@ -65,6 +71,7 @@ def compile_graph(
         image.variables,
         is_long,
         image.threads,
+        image.polls,
     )
     call = bind(binary, variables, code, image.borrowed)
     stands_alone = not (image.borrowed or code.callees)
@@ -76,12 +83,14 @@ def build_image(
     cpu: Processor,
     on_kernel: Observer = lambda _: None,
     instrument: Instrument | None = None,
+    polls: bool = False,
 ) -> Image:
+    """With `polls`, Python can stop the loops."""
     graph = legal_form(graph, cpu)
     actions = plan_actions(fused_form(sample_by_sample(graph, cpu), cpu), cpu, on_kernel)
     actions = instrument(actions, on_kernel) if instrument else actions
     tensors = len(graph.inputs) + len(graph.outputs)
-    return link(actions, cpu, tuple(variables_of(graph)), flushing_mode(graph, cpu), tensors)
+    return link(actions, cpu, tuple(variables_of(graph)), flushing_mode(graph, cpu), tensors, polls)
 
 
 def variable_arrays(graph: Graph, image: Image, state: State) -> list[Array]:

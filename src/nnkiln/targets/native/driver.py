@@ -8,11 +8,13 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.types import BOOL, INT32, Array
-from nnkiln.targets.native.code.builder import POINTER, WORD, ZERO, Function, Index, Reg
+from nnkiln.targets.native.code.builder import POINTER, WORD, ZERO, Function, Index, Reg, Variable
 from nnkiln.targets.native.code.llvm_text import Printed
 from nnkiln.targets.native.planning import Action, Branch, Call, Tape
+from nnkiln.targets.native.polling import FUEL, Timer, cost_of, poll_function
 from nnkiln.targets.native.processors import FloatMode, Processor
 from nnkiln.targets.native.runtime.pool_layout import MOST_ARGUMENTS, Job, Pool
+from nnkiln.targets.native.runtime.watch import STOPPED
 from nnkiln.targets.native.views import Buffer, Space, View
 
 # What has a place in the arena or the weights: a buffer, a call's constants or a tape's table.
@@ -39,6 +41,7 @@ class Driver:
         self._offsets, self._mode = offsets, flush_subnormals
         self._weights, self._arena, self._io = (self.f.parameter(POINTER) for _ in range(3))
         self._pool_and_job: tuple[Reg, Reg] | None = None
+        self._polling: tuple[Reg, Reg, Variable] | None = None  # the watch, the timer and the fuel
         if self._mode:
             self._callers_mode = self._mode.get(self.f)
             self._mode.set(self._callers_mode | self._mode.flush)
@@ -47,6 +50,16 @@ class Driver:
         pool = self.f.load(self._io, position_in_io * WORD, POINTER)
         self._pool_and_job = pool, self.f.address(self._arena, job_offset)
         self._ask_pool(Pool.ENTER)
+
+    def poll_in_loops(self, position_in_io: int, timer_offset: int) -> None:
+        f = self.f
+        watch, timer = (
+            f.load(self._io, position_in_io * WORD, POINTER),
+            f.address(self._arena, timer_offset),
+        )
+        f.store(timer, Timer.DUE * WORD, f.compute(0))
+        self._polling = watch, timer, f.variable(f.compute(FUEL))
+        self.kernels[poll_function().name] = poll_function()
 
     def perform(self, actions: Sequence[Action]) -> None:
         f = self.f
@@ -65,6 +78,7 @@ class Driver:
                     self.perform(action.test)
                     f.leave_if(~f.load(self._pointer(action.condition), 0, BOOL))
                     self.perform(action.body)
+                    self._poll(cost_of((*action.test, *action.body)))
 
     def leave(self, status: Reg | int) -> None:
         if self._pool_and_job:
@@ -72,6 +86,20 @@ class Driver:
         if self._mode:
             self._mode.set(self._callers_mode)
         self.f.return_(status)
+
+    def _poll(self, cost: int) -> None:
+        if not self._polling:
+            return
+        f, (watch, timer, fuel) = self.f, self._polling
+        fuel.set(fuel.get() - cost)
+        with f.when(fuel.get() <= 0):
+            fuel.set(FUEL)
+            if self._mode:  # Signal handlers are the caller's code.
+                self._mode.set(self._callers_mode)
+            with f.when(f.call(poll_function().name, INT32, watch, timer) > 0):
+                self.leave(STOPPED)
+            if self._mode:
+                self._mode.set(self._callers_mode | self._mode.flush)
 
     def _play(self, tape: Tape) -> None:
         table = table_of(tape)

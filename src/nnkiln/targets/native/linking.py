@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nnkiln import limits
 from nnkiln.core import memo
 from nnkiln.ir.types import Array
 from nnkiln.passes.arena import Lifetime, plan_arena
@@ -14,6 +15,7 @@ from nnkiln.targets.native.code.llvm_text import Printed, print_function, print_
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.driver import Driver, Holder, Offsets, table_of
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop, Tape
+from nnkiln.targets.native.polling import Timer
 from nnkiln.targets.native.processors import CACHE_LINE, FloatMode, Processor
 from nnkiln.targets.native.runtime.memory import aligned_bytes
 from nnkiln.targets.native.runtime.pool_layout import JOB_WORDS
@@ -35,7 +37,7 @@ class Image:
     """The last function is `status run(weights, arena, io)`.
 
     `io` holds pointers to the inputs, the outputs, the `variables` and, if there is work for more
-    `threads` than one, the pool.
+    `threads` than one, the pool. If it `polls`, the words of `runtime/watch.py` come last.
     A status of n > 0 stands for failures[n - 1]. The `borrowed` weights lie in the memory of
     earlier programs, and the code finds them by their distance from `weights`.
     """
@@ -47,6 +49,7 @@ class Image:
     variables: tuple[str, ...]
     failures: tuple[str, ...]
     threads: int = 1
+    polls: bool = False
 
     @property
     def text(self) -> str:
@@ -59,19 +62,25 @@ def link(
     variables: tuple[str, ...],
     flush_subnormals: FloatMode | None,
     tensors: int = 0,
+    polls: bool = False,
 ) -> Image:
     """`tensors` counts the inputs and outputs."""
     offsets, arena_bytes = arena_offsets(actions)
+    limits.check("arena_bytes", arena_bytes, "the bytes of its arena")
     weights, borrowed = pack_weights(actions, cpu, offsets)
     driver = Driver(cpu, offsets, flush_subnormals)
     if (threads := _threads_worth_using(actions)) > 1:
         driver.enter_pool(tensors + len(variables), arena_bytes)
         arena_bytes += JOB_WORDS * WORD
+    polls = polls and any(isinstance(action, Loop) for action, _ in in_order(actions))
+    if polls:
+        driver.poll_in_loops(tensors + len(variables) + (threads > 1), arena_bytes)
+        arena_bytes += len(Timer) * WORD
     driver.perform(actions)
     driver.leave(0)
     functions = (*driver.kernels.values(), print_function(driver.f, ENTRY))
     failures = tuple(driver.failures)
-    return Image(functions, weights, borrowed, arena_bytes, variables, failures, threads)
+    return Image(functions, weights, borrowed, arena_bytes, variables, failures, threads, polls)
 
 
 def _threads_worth_using(actions: Sequence[Action]) -> int:
@@ -149,6 +158,7 @@ def pack_weights(
     }
     borrowed = {user: held for user, key in keys.items() if (held := memo.recall(key)) is not None}
     own = {user: group for user, group in groups.items() if user not in borrowed}
+    limits.check("weight_bytes", sum(x.nbytes for x in groups.values()), "the bytes of its weights")
     weights, start = aligned_bytes(sum(group.nbytes for group in own.values())), 0
     for user, group in own.items():
         offsets[user], memory = start, weights[start : start + group.nbytes]

@@ -12,6 +12,7 @@ import numpy as np
 
 from nnkiln.errors import Error, ExecutionError, UnsupportedError
 from nnkiln.ir.types import Array, Shape
+from nnkiln.limits import check_time
 from nnkiln.targets.bytecode import faults
 from nnkiln.targets.bytecode.text import show
 from nnkiln.targets.machine import Event, Options, Position
@@ -147,6 +148,8 @@ class StackProcess:
         self._return_from_finished_calls()
 
     def step(self) -> Event | None:
+        if not self.steps % faults.STEPS_PER_CLOCK:
+            check_time()
         frame = self.calls[-1]
         index, stack = frame.next, frame.stack
         instruction, handler, slots, types, constant = frame.routine.code[index]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,8 @@ import numpy as np
 from nnkiln.errors import Error, ExecutionError, InputError, OptionError, within
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import BOOL, Array, TensorType
+from nnkiln.limits import check_time
+from nnkiln.locks import new_lock
 from nnkiln.targets.bytecode import faults
 from nnkiln.targets.machine import Event, Options, Position
 from nnkiln.targets.v0 import container, notes
@@ -34,7 +35,8 @@ def load(data: bytes, options: Options) -> tuple[Image, Routine]:
     if options.entry is not None and options.entry not in exported:
         raise OptionError(f"the module exports {list(exported)}, but not {options.entry!r}")
     imports = [routines[index] for index in module.imports]
-    image = Image(routines, imports, options.imports, options.limits)
+    statics = {} if options.kept is None else options.kept
+    image = Image(routines, imports, options.imports, options.limits, statics)
     return image, routines[module.exports[0]] if options.entry is None else exported[options.entry]
 
 
@@ -61,7 +63,7 @@ def program(data: bytes, options: Options) -> Callable[[Sequence[Array]], Sequen
         raise OptionError(f"the module imports {unbound}, which `imports` must bind to functions")
     interface = notes.interface(entry.function)
     opcodes = {each.opcode.name for routine in image.routines for each in routine.instructions}
-    turns = threading.RLock() if "alloc_static" in opcodes else contextlib.nullcontext()
+    turns = new_lock() if "alloc_static" in opcodes else contextlib.nullcontext()
 
     def run(inputs: Sequence[Array]) -> Sequence[Array]:
         with turns:
@@ -114,6 +116,8 @@ class Call:
         limit = state.image.limits.steps
         with np.errstate(all="ignore"):
             while frames:
+                if not self._executed % faults.STEPS_PER_CLOCK:
+                    check_time()
                 frame = frames[-1]
                 execute, operands = frame.routine.steps[frame.next]
                 frame.next += 1

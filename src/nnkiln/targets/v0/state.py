@@ -16,9 +16,10 @@ import numpy as np
 
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array, DType, Shape
+from nnkiln.limits import Limits
 from nnkiln.targets.bytecode.encoding import Instruction
 from nnkiln.targets.bytecode.faults import check_depth
-from nnkiln.targets.machine import Event, Limits
+from nnkiln.targets.machine import Event
 from nnkiln.targets.v0.container import FREE, Function, Type
 from nnkiln.targets.v0.kernels import Meaning, kernel_for
 from nnkiln.targets.v0.operands import ELEMENTS, MOST_RANK
@@ -55,7 +56,7 @@ class Image:
     imports: Sequence[Routine]
     hosts: Mapping[str, Callable[..., Any]]
     limits: Limits
-    statics: dict[tuple[Routine, int], Array] = field(default_factory=dict)
+    statics: dict[Hashable, Array] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)

@@ -12,7 +12,8 @@ from nnkiln.core.builder import Builder
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.graph import Origin, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT8, INT32, INT64
-from nnkiln.targets.machine import Limits, Options
+from nnkiln.limits import Limits
+from nnkiln.targets.machine import Options
 from nnkiln.targets.v0 import MACHINE, container
 from nnkiln.targets.v0.instructions import INSTRUCTIONS
 from nnkiln.targets.v0.operands import Constant

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from nnkiln.ir.types import Array
+from nnkiln.limits import Limits
 from nnkiln.targets.ascend.checker.analysis import Analysis
 from nnkiln.targets.ascend.program import Program
 from nnkiln.targets.ascend.verifier import verify
-from nnkiln.targets.machine import Finding, Limits
+from nnkiln.targets.machine import Finding
 
 
 def check(

@@ -13,6 +13,7 @@ import numpy as np
 
 from nnkiln.errors import ExecutionError, within
 from nnkiln.ir.types import Array
+from nnkiln.limits import check_time
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.memory import Memories, Space, space_of
 from nnkiln.targets.ascend.ordering import order
@@ -147,6 +148,7 @@ def run(program: Program, inputs: Sequence[Array], seed: int | None = None) -> l
     """The program must have been verified and lowered."""
     execution = Execution(program, inputs, seed)
     while execution.upcoming() is not None:
+        check_time()
         execution.advance()
     return execution.outputs()
 

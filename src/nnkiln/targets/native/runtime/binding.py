@@ -16,6 +16,7 @@ from nnkiln.targets.native.runtime.entry import Header, Tensor, addresses, entry
 from nnkiln.targets.native.runtime.loader import Loaded, load
 from nnkiln.targets.native.runtime.memory import aligned_bytes
 from nnkiln.targets.native.runtime.pool import pool_for
+from nnkiln.targets.native.runtime.watch import watch_words
 from nnkiln.targets.program import Binary
 
 _METH_FASTCALL = 0x80
@@ -62,6 +63,8 @@ def bind(
     fixed = [array.ctypes.data for array in variables]
     if threads > 1:
         fixed.append(pool_for(threads))
+    if binary.polls:
+        fixed.append(watch_words().ctypes.data)
     arena_offset = -(-(1 + len(tensors) + len(fixed)) * WORD // _CACHE_LINE) * _CACHE_LINE
     workspaces: list[Array] = []
 

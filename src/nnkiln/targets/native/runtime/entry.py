@@ -8,6 +8,8 @@ input and output a `Tensor`. It keeps `Program.call`'s contract.
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum, auto
 from functools import cache
 
@@ -18,6 +20,7 @@ from nnkiln.targets.native.code.builder import INDEX, POINTER, WORD, Function, I
 from nnkiln.targets.native.code.llvm_text import print_function, print_module
 from nnkiln.targets.native.code.machine import host_machine, object_code
 from nnkiln.targets.native.runtime.loader import Loaded, load, support_code
+from nnkiln.targets.native.runtime.watch import STOPPED
 
 
 class Header(IntEnum):
@@ -108,6 +111,9 @@ class _Entry:
         result = self.new_outputs(workspace, io, inputs.index)
         status = self.run(workspace, io)
         self.give_back(workspace)
+        with f.when(status.equals(STOPPED)):
+            self.python(Header.Py_DecRef, result)
+            f.return_(self.null)
         with f.when(status > 0):
             self.python(Header.Py_DecRef, result)
             number = self.python(Header.PyLong_FromLong, status.to(INDEX))
@@ -194,13 +200,29 @@ class _Entry:
                 self.python(Header.PyTuple_SetItem, result.get(), f.compute(output), array)
         return result.get()
 
+    @contextmanager
+    def default_float_mode(self) -> Iterator[None]:
+        """Some integers are computed in floats, and a trap would end the process."""
+        from nnkiln.targets.native.processors import host  # A start from the cache needs none.
+
+        mode = host().float_mode
+        assert mode
+        callers = mode.get(self.f)
+        is_odd = ~(callers & ~mode.flags).equals(mode.default)
+        with self.f.when(is_odd):
+            mode.set(self.f.literal(mode.default, mode.dtype))
+        yield
+        with self.f.when(is_odd):
+            mode.set(callers)
+
     def run(self, workspace: Reg, io: Reg) -> Reg:
         f, releases = self.f, self.header(Header.RELEASES_GIL, INDEX) > 0
         thread = f.variable(self.null)
         with f.when(releases):
             thread.set(self.python(Header.PyEval_SaveThread))
         arena = f.address(workspace, self.header(Header.ARENA_OFFSET, INDEX).index)
-        status = f.call(self.header(Header.RUN), INT32, self.header(Header.WEIGHTS), arena, io)
+        with self.default_float_mode():
+            status = f.call(self.header(Header.RUN), INT32, self.header(Header.WEIGHTS), arena, io)
         with f.when(releases):
             self.python(Header.PyEval_RestoreThread, thread.get())
         return status

@@ -13,8 +13,9 @@ from nnkiln.core.builder import Builder
 from nnkiln.errors import ExecutionError, UnsupportedError, within
 from nnkiln.ir.graph import Graph, Origin, Value, constant
 from nnkiln.ir.types import UINT8, Array, Shape, is_integer
+from nnkiln.limits import Limits
 from nnkiln.targets.bytecode.faults import check_depth
-from nnkiln.targets.machine import Limits, Position
+from nnkiln.targets.machine import Position
 from nnkiln.targets.stackvm import effects
 from nnkiln.targets.stackvm.addresses import (
     AddressMap,
@@ -32,8 +33,6 @@ from nnkiln.targets.stackvm.tensors import Setting, Window, plan
 from nnkiln.targets.stackvm.tensors.windows import dense_window
 from nnkiln.targets.stackvm.verifier import Key, function_name, verify
 
-# Calls are inlined, so a small file could otherwise ask for any number.
-_MOST_CALLED_INSTRUCTIONS = 250_000
 _OBSTACLES = {
     **dict.fromkeys(("br", "br_true", "br_false"), "the code branches"),
     "call": "the code calls a subroutine",
@@ -102,8 +101,10 @@ class _Lifter:
         code = self.decoded.code[key]
         check_depth(self.depth, self.limits)
         self.called_instructions += len(code) if self.depth else 0
-        if self.called_instructions > _MOST_CALLED_INSTRUCTIONS:
-            raise UnsupportedError(f"its calls run over {_MOST_CALLED_INSTRUCTIONS:,} instructions")
+        if self.called_instructions > self.limits.nodes:  # Calls are inlined.
+            raise UnsupportedError(
+                f"its calls run over {self.limits.nodes:,} instructions (limit nodes)"
+            )
         self.depth += 1
         stack: list[Number] = []
         for instruction in code:
