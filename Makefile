@@ -6,7 +6,7 @@ MODELS ?= $(wildcard ../shared/models $(HOME)/.cache/nnkiln-yardstick)
 
 .PHONY: demo test lint format docs clean benchmark benchmark-scaling
 .PHONY: benchmark-microcontrollers benchmark-quantization conformance-devices conformance-builds
-.PHONY: conformance-compare fuzz
+.PHONY: conformance-installation conformance-compare fuzz
 .PHONY: conformance conformance-quantize conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing conformance-graphs
@@ -50,6 +50,7 @@ benchmark-quantization: $(VENV)/has-test $(OUTSIDE)/quantizer/ready
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
 	conformance-ascend-checker conformance-onnx conformance-onnx-convert conformance-graphs \
+	conformance-installation \
 	conformance-devices conformance-builds conformance-quantize conformance-compare
 
 conformance-circle: $(OUTSIDE)/onert/ready
@@ -88,6 +89,9 @@ conformance-devices: $(VENV)/has-test
 
 conformance-compare: $(VENV)/has-test
 	$(BIN)/python conformance/spoiled_layers.py
+
+conformance-installation: $(VENV)/has-lint
+	$(BIN)/python conformance/installation.py $(PYTHONS)
 
 conformance-builds: $(VENV)/has-nnkiln
 	$(BIN)/python conformance/builds_on_host.py
