@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.markdown import run_page
+from support.markdown import run_page, run_page_quickly
 
 
 @pytest.fixture
@@ -46,3 +46,19 @@ def test_figures_may_be_left_open_but_not_words(run):
     assert run(("console", "$ echo int8 -1,000.5\nint8 2"), any_figures=True) == ["int8 -1,000.5\n"]
     with pytest.raises(AssertionError, match="but shows"):
         run(("console", "$ echo int8 1\nint16 1"), any_figures=True)
+
+
+@pytest.mark.parametrize(
+    ("block", "error", "cause"),
+    [
+        ("sh\nnnkiln inspect absent.tflite", AssertionError, "status 2"),
+        ("sh\nnnkiln --help | false", AssertionError, "status 1"),
+        ("console\n$ nnkiln --help\nsomething else", AssertionError, "but shows"),
+        ("python\n1 / zero", ZeroDivisionError, "zero"),
+    ],
+)
+def test_a_wrong_page_fails_in_this_process_too(tmp_path, block, error, cause):
+    page = tmp_path / "page.md"
+    page.write_text(f"```{block}\n```\n")
+    with pytest.raises(error, match=cause):
+        run_page_quickly(page, tmp_path, preamble="zero = 0\n")

@@ -11,7 +11,7 @@ import nnkiln.demo
 
 DEMO = Path(nnkiln.demo.__file__).parent
 MANUAL = (Path(__file__).parents[2] / "docs" / "ascend.md").read_text("utf-8")
-DOUBLING = re.search(r"```text\n(\.chip.*?)```", MANUAL, re.DOTALL)[1]
+DOUBLING = re.search(r"```text file=double.tile\n(\.chip.*?)```", MANUAL, re.DOTALL)[1]
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
 
 

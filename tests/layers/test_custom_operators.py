@@ -35,7 +35,7 @@ def test_the_manuals_example(target, tmp_path, monkeypatch):
     data = custom(None, [Tensor("float32"), Tensor("float32")], {"limit": 2.5}, "SoftClip")
     assert nnkiln.load(data).blockers() == ("custom operator 'SoftClip': node 0",)
     monkeypatch.chdir(tmp_path)
-    Path("model.tflite").write_bytes(data)
+    Path("soft_clip.tflite").write_bytes(data)
     exec(re.search("```python(.*?)```", MANUAL.read_text(), re.DOTALL)[1], {})
     run = nnkiln.compile(data, target=target)
     for x in (X, np.vstack([X, -X])):

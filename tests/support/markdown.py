@@ -12,18 +12,23 @@ Everything runs in one shell, so `cd` and variables carry over. In what a comman
 stands for any text, and spaces count only as gaps between words.
 """
 
+import io
 import os
 import re
 import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+
+from nnkiln.cli import main
 
 _FENCE = re.compile(r"^(`{3,})([^\n`]*)\n(.*?)^\1$", re.MULTILINE | re.DOTALL)
 _PROMPTED = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 _FIGURE = re.compile(r"(?<![\w.])[-+]?\d+(,\d{3})*(\.\d+)?(e[-+]\d+)?(?!\w)")
+_PLAIN_COMMANDS = re.compile(r"(nnkiln [^\n|&<>*$\\]*\n?)+")
 _END_OF_TEXT = "END_OF_THE_PAGES_TEXT"
 
 
@@ -32,26 +37,51 @@ class Step:
     line: int
     command: str
     shown: str = ""
+    python: str = ""
 
 
-def steps_of(text):
-    for block in _FENCE.finditer(text):
-        line = text.count("\n", 0, block.start()) + 2
-        language, *words = block[2].split() or [""]
-        body = block[3]
-        names = [word.removeprefix("file=") for word in words if word.startswith("file=")]
-        as_input = f"<<'{_END_OF_TEXT}'\n{body}{_END_OF_TEXT}"
-        if "skip" in words:
-            continue
+@dataclass(frozen=True)
+class Block:
+    line: int
+    language: str
+    words: list
+    body: str
+
+    def steps(self, preamble=""):
+        names = [word.removeprefix("file=") for word in self.words if word.startswith("file=")]
+        if "skip" in self.words:
+            return []
         if names:
-            yield Step(line, f"cat > {shlex.quote(names[0])} {as_input}")
-        elif language == "python":
-            yield Step(line, f"python - {as_input}")
-        elif language == "sh":
-            yield Step(line, body)
-        elif language == "console":
-            for found in _PROMPTED.finditer(body):
-                yield Step(line + body.count("\n", 0, found.start()), found[1], found[2])
+            return [Step(self.line, f"cat > {shlex.quote(names[0])} {_as_input(self.body)}")]
+        if self.language == "python":
+            code = preamble + self.body
+            return [Step(self.line, f"python - {_as_input(code)}", python=code)]
+        if self.language == "console":
+            return [
+                Step(self.line + self.body.count("\n", 0, found.start()), found[1], found[2])
+                for found in _PROMPTED.finditer(self.body)
+            ]
+        return [Step(self.line, self.body)] if self.language == "sh" else []
+
+
+def _as_input(text):
+    return f"<<'{_END_OF_TEXT}'\n{text}{_END_OF_TEXT}"
+
+
+def blocks_of(text):
+    for found in _FENCE.finditer(text):
+        language, *words = found[2].split() or [""]
+        yield Block(text.count("\n", 0, found.start()) + 2, language, words, found[3])
+
+
+def prose_of(text):
+    return _FENCE.sub("", text)
+
+
+def _steps_of(page, preamble=""):
+    steps = [step for block in blocks_of(page.read_text()) for step in block.steps(preamble)]
+    assert steps, f"{page.name} has no commands"
+    return steps
 
 
 def run_page(page, folder, any_figures=False, timeout=600):
@@ -60,8 +90,40 @@ def run_page(page, folder, any_figures=False, timeout=600):
     With `any_figures`, a number stands for any number, for pages whose results differ between
     machines; the test then checks the ones that matter.
     """
-    steps = list(steps_of(page.read_text()))
-    assert steps, f"{page.name} has no commands"
+    return _run_in_shell(page, _steps_of(page), folder, any_figures, timeout)
+
+
+def run_page_quickly(page, folder, preamble=""):
+    """As `run_page` with any figures, for a page whose steps share nothing but files.
+
+    Python and plain `nnkiln` commands run in this process, since starting one takes longer than
+    most of them. The `preamble` begins each Python block.
+    """
+    results = []
+    for step in _steps_of(page, preamble):
+        if not (step.python or _PLAIN_COMMANDS.fullmatch(step.command)):
+            results += _run_in_shell(page, [step], folder, any_figures=True, timeout=600)
+            continue
+        printed = io.StringIO()
+        with chdir(folder), redirect_stdout(printed), redirect_stderr(printed):
+            exec(compile(step.python, f"{page.name}:{step.line}", "exec"), {"__name__": "__main__"})
+            lines = [] if step.python else step.command.splitlines()
+            statuses = [run_command(line) for line in lines]
+        report = f"{page.name}:{step.line}: {step.command}\n{printed.getvalue()}"
+        assert not any(statuses), f"{report}stopped with status {max(statuses)}"
+        assert _matches(step.shown, printed.getvalue(), True), f"{report}but shows\n{step.shown}"
+        results.append((step, printed.getvalue()))
+    return results
+
+
+def run_command(line):
+    """The status of a `nnkiln` command. `bench` is cut short, as nothing reads its times."""
+    program, command, *words = shlex.split(line, comments=True)
+    assert program == "nnkiln"
+    return main([command, *(["--seconds", "0.02"] if command == "bench" else []), *words])
+
+
+def _run_in_shell(page, steps, folder, any_figures, timeout):
     search_path = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
     with tempfile.TemporaryDirectory() as scratch:
         logs = [Path(scratch, str(index)) for index in range(len(steps))]
