@@ -11,10 +11,10 @@ from nnkiln.passes.rewriting import rewrite
 
 def fold_constants(graph: Graph) -> Graph:
     """The builder evaluates each node of constant operands, so rebuilding does nearly all."""
-    return rewrite(graph, _empty_results)
+    return rewrite(graph, empty_results)
 
 
-def _empty_results(_: Builder, node: Node) -> tuple[Value, ...] | None:
+def empty_results(_: Builder, node: Node) -> tuple[Value, ...] | None:
     """A tensor without elements is a constant."""
     if any(value.type.size for value in node.outputs) or node.has_effect:
         return None

@@ -12,6 +12,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import FLOAT32, INT32, is_float, limits
+from nnkiln.passes.constant_folding import empty_results
 from nnkiln.passes.expansions import fourier, general, indexing, ranks, resizing
 from nnkiln.passes.rewriting import Rules
 
@@ -28,11 +29,9 @@ RULES.on("resize")(resizing.one_axis_at_a_time)
 RULES.on("dynamic_slice")(indexing.dynamic_slice)
 
 
-@RULES.on(*(op for op, each in OPS.items() if each.kind in (Kind.MOVEMENT, Kind.OTHER)))
-def nothing(_: Builder, node: Node) -> tuple[Value, ...] | None:
-    if any(y.type.size for y in node.outputs):
-        return None
-    return tuple(constant(np.zeros(y.shape, y.dtype)) for y in node.outputs)
+RULES.on(*(op for op, each in OPS.items() if each.kind in (Kind.MOVEMENT, Kind.OTHER)))(
+    empty_results
+)
 
 
 @RULES.on("pad", "slice", "transpose", "concat", "reverse")

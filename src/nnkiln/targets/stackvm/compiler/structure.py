@@ -7,6 +7,7 @@ import numpy as np
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import FLOAT32, INT32, Array, TensorType, is_float, limits
+from nnkiln.passes.constant_folding import empty_results
 from nnkiln.passes.expansions import indexing, resizing
 from nnkiln.passes.expansions.movement import narrowed, padded, resized, taken
 from nnkiln.passes.ranges import lies_within
@@ -26,11 +27,7 @@ _COMBINERS = {
 _PURE_OPS = [op for op in OPS if OPS[op].kind not in (Kind.CONTROL, Kind.EFFECT)]
 
 
-@on(EMPTY, *_PURE_OPS)
-def empty_results(_: Legalizer, node: Node) -> tuple[Value, ...] | None:
-    if any(y.type.size for y in node.outputs):
-        return None
-    return tuple(constant(np.zeros(y.shape, y.dtype)) for y in node.outputs)
+EMPTY.on(*_PURE_OPS)(empty_results)
 
 
 RULES.on("dynamic_slice")(indexing.dynamic_slice)
