@@ -51,3 +51,8 @@ class Ready(NamedTuple):
     arena_bytes: int | None
     output_shapes: tuple[Shape | None, ...]
     standalone: Standalone | None = None
+
+
+def as_tuple(returned: Array | tuple[Array, ...]) -> tuple[Array, ...]:
+    """A call returns its only output bare."""
+    return returned if isinstance(returned, tuple) else (returned,)

@@ -11,6 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from nnkiln import api
+from nnkiln.compiled import as_tuple
 from nnkiln.errors import InputError, OptionError, UnsupportedError
 
 
@@ -25,7 +26,7 @@ class BackendRep(base.BackendRep):
         if isinstance(inputs, Mapping):
             return self._outputs(*self.executable.run(inputs).values())
         returned = self.executable(*(inputs if isinstance(inputs, list | tuple) else [inputs]))
-        return self._outputs(*(returned if isinstance(returned, tuple) else (returned,)))
+        return self._outputs(*as_tuple(returned))
 
 
 class Backend(base.Backend):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nnkiln import api
+from nnkiln.compiled import as_tuple
 from nnkiln.errors import FormatError, InputError, OptionError
 from nnkiln.ir.types import Array
 
@@ -109,7 +110,7 @@ class InferenceSession:
                 f"but got {given}"
             )
         returned = self._run(*(input_feed[x] for x in self._input_names))
-        results = returned if isinstance(returned, tuple) else (returned,)
+        results = as_tuple(returned)
         return [results[positions[y]] for y in wanted] if wanted else list(results)
 
     def get_inputs(self) -> list[NodeArg]:

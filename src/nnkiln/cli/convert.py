@@ -12,8 +12,9 @@ from nnkiln import api, files, formats, layers
 from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options
 from nnkiln.cli.terminal import counted, note, print_json, say, shape_text
-from nnkiln.comparison.differences import Tally, as_tuple
+from nnkiln.comparison.differences import Tally
 from nnkiln.comparison.running import code_limits
+from nnkiln.compiled import as_tuple
 from nnkiln.errors import Error, GraphError, OptionError, UnsupportedError, within
 from nnkiln.formats.replacing import replacing
 from nnkiln.ir.types import Array, DType, is_float

@@ -17,7 +17,8 @@ from nnkiln.cli.inputs import add_preparation_options, preparation_of
 from nnkiln.cli.outputs import real_values
 from nnkiln.cli.tensors import tensor_report, tensor_row
 from nnkiln.cli.terminal import counted, note, print_json, print_table, say
-from nnkiln.comparison.differences import Tally, as_tuple
+from nnkiln.comparison.differences import Tally
+from nnkiln.compiled import as_tuple
 from nnkiln.datasets import Sample, Samples, open_samples
 from nnkiln.errors import OptionError, UnsupportedError, within
 from nnkiln.formats.replacing import replacing

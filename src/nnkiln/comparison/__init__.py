@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from nnkiln.comparison.differences import as_tuple, severity
+from nnkiln.comparison.differences import severity
 from nnkiln.comparison.interface import Link, link_inputs, link_outputs
 from nnkiln.comparison.layerwise import Layerwise
 from nnkiln.comparison.outputs import Outputs
 from nnkiln.comparison.report import Comparison, Layer, Side
 from nnkiln.comparison.running import Runner
-from nnkiln.compiled import Shapes
+from nnkiln.compiled import Shapes, as_tuple
 from nnkiln.datasets import Sample, SampleSource, open_samples, read_truth
 from nnkiln.errors import Error, OptionError, within
 from nnkiln.executable import Executable

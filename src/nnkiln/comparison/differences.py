@@ -15,10 +15,6 @@ def widened(array: Array) -> Array:
     return np.asarray(array, np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
-def as_tuple(returned: Array | tuple[Array, ...]) -> tuple[Array, ...]:
-    return returned if isinstance(returned, tuple) else (returned,)
-
-
 @dataclass(slots=True)
 class Tally:
     """Values that are NaN or infinite are counted, and stay out of the sums."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from nnkiln import probing
 from nnkiln.comparison.channel_factors import with_channel_factors
-from nnkiln.comparison.differences import Tally, as_tuple, severity
+from nnkiln.comparison.differences import Tally, severity
 from nnkiln.comparison.interface import Link
 from nnkiln.comparison.matching import Probe, match
 from nnkiln.comparison.pairs import Pair, is_quantised
@@ -22,6 +22,7 @@ from nnkiln.comparison.remedies import Symptoms, remedy, remedy_for_input
 from nnkiln.comparison.report import Layer
 from nnkiln.comparison.running import Runner
 from nnkiln.comparison.stages import network_of
+from nnkiln.compiled import as_tuple
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import Array, limits

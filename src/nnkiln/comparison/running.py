@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from nnkiln import probing
-from nnkiln.comparison.differences import as_tuple
-from nnkiln.compiled import Shapes
+from nnkiln.compiled import Shapes, as_tuple
 from nnkiln.errors import GraphError, OptionError
 from nnkiln.executable import Executable, compile
 from nnkiln.inputs import TensorInfo

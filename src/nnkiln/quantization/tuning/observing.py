@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnkiln.compiled import as_tuple
 from nnkiln.datasets import Sample, Samples
 from nnkiln.datasets.progress import with_progress
 from nnkiln.errors import ExecutionError, InputError
@@ -42,7 +43,7 @@ class Runner:
             results = self._run(*sample.arrays)
         except (ExecutionError, InputError) as error:
             raise type(error)(f"{sample.name}: {error}") from None
-        return results if isinstance(results, tuple) else (results,)
+        return as_tuple(results)
 
 
 class Probe:
