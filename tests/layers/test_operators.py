@@ -18,11 +18,12 @@ from support.targets import TARGETS
 from support.tflite_models import model
 
 # The reference target checks the lowering, so it sees more cases than those that must compile.
-ROUNDS = {"reference": 12, "native": 2}
+ROUNDS, REFERENCE_ROUNDS = 2, 12
 
 
 def cases(family, target):
-    return map(family.case, range(int(os.environ.get("NNKILN_TEST_ROUNDS", ROUNDS[target]))))
+    rounds = REFERENCE_ROUNDS if target == "reference" else ROUNDS
+    return map(family.case, range(int(os.environ.get("NNKILN_TEST_ROUNDS", rounds))))
 
 
 def test_every_op_has_cases():
