@@ -8,6 +8,8 @@ from pathlib import Path
 
 from fuzz import cases, formats, watching
 
+_TRACEBACK = "Traceback (most recent call last):"  # A dead worker's stack is in the other order.
+
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
@@ -45,7 +47,8 @@ def fuzz(name, options):
         first, some = found[0], " ".join(str(outcome.number) for outcome in found[:4])
         lines = first.details.strip().splitlines()
         print(f"  {place} ({len(found)} times; --only {some})")
-        for line in lines if options.only or options.quick else lines[-1:]:
+        summary = lines[-1:] if lines[:1] == [_TRACEBACK] else lines[:5]
+        for line in lines if options.only or options.quick else summary:
             print("     ", ascii(line[:200])[1:-1], flush=True)
         if options.keep:
             options.keep.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,18 @@ import numpy as np
 
 import nnkiln
 from fuzz import damage, exercising, formats, guards
+from nnkiln import limits
 
 _BYTE_LEVEL_SHARE = 0.25
+# Small, so that a model which is merely large or endless is not taken for a hang.
+LIMITS = nnkiln.Limits(
+    tensor_bytes=1 << 20,
+    arena_bytes=16 << 20,
+    weight_bytes=16 << 20,
+    folded_bytes=4 << 20,
+    turns=50,
+    seconds=0.5,
+)
 
 
 @functools.cache
@@ -30,6 +40,7 @@ def run(name, number):
     data, exercise = file_of(name, number), getattr(formats.named(name), "exercise", None)
     guards.at_start = number % 4 == 3
     try:
-        return bool((exercise or exercising.exercise)(data, np.random.default_rng(number)))
+        with limits.applied(LIMITS):
+            return bool((exercise or exercising.exercise)(data, np.random.default_rng(number)))
     except nnkiln.Error:
         return False

@@ -1,6 +1,7 @@
 """The other ways in which a stranger's file is used, each for a share of the cases."""
 
 import contextlib
+import dataclasses
 import io
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import nnkiln
 from fuzz import exercising
 from fuzz.damage import pick
 from fuzz.exercising import refusals
-from nnkiln import cli
+from nnkiln import cli, limits
 from nnkiln.ir.types import is_float
 
 _SHARE = 0.2
@@ -73,8 +74,14 @@ def _command(data, model, folder, rng):
         ],
     )
     with contextlib.redirect_stdout(io.StringIO()) as said, contextlib.redirect_stderr(said):
-        cli.main([command, str(path), *map(str, words)])
+        cli.main([command, str(path), *map(str, words), *_limit_options()])
     assert "\x1b" not in said.getvalue(), "a name reached the terminal as it was"
+
+
+def _limit_options():
+    chosen = dataclasses.asdict(limits.in_force())
+    counts = [f"--limit={name}={n}" for name, n in chosen.items() if isinstance(n, int)]
+    return [*counts, f"--timeout={chosen['seconds']}"]
 
 
 def _build(data, model, folder, rng):

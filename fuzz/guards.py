@@ -16,7 +16,7 @@ from nnkiln.targets.native.runtime.binding import bind
 _MOAT = 16 << 20  # A stray index is rarely off by one only.
 _FILL = 0xA5
 _POISON = 0xFF  # a NaN in every float type
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)
+_SIGNATURE = ctypes.c_int, *[ctypes.c_void_p] * 3
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -51,9 +51,10 @@ def _guarded_bind(binary, variables, code, *others, **options):
     sizes = [x.nbytes for x in (*binary.inputs, *binary.outputs, *variables)]
     tensors, arena = [_Fenced(size) for size in sizes], _Fenced(binary.arena_bytes)
     first_output, first_variable = len(binary.inputs), len(sizes) - len(variables)
-    weights, faults = binary.weights.copy(), []
+    weights, raised = binary.weights.copy(), []
+    run = ctypes.PYFUNCTYPE(*_SIGNATURE)(code.address)
 
-    @_RUN
+    @ctypes.CFUNCTYPE(*_SIGNATURE)
     def diverted(weights_address, _, io):
         pointers = (ctypes.c_size_t * len(sizes)).from_address(io)
         homes = list(pointers)
@@ -62,13 +63,17 @@ def _guarded_bind(binary, variables, code, *others, **options):
         for memory in (arena, *tensors[first_output:first_variable]):
             memory.bytes[:] = _POISON
         pointers[:] = [memory.address for memory in tensors]
-        status = _RUN(code.address)(weights_address, arena.address, io)
+        try:
+            status = run(weights_address, arena.address, io)
+        except BaseException as stop:  # A timeout or a signal. A callback cannot pass it on.
+            status = 0
+            raised.append(stop)
         pointers[:] = homes
         for position, (memory, home, size) in enumerate(zip(tensors, homes, sizes, strict=True)):
             if position >= first_output:
                 ctypes.memmove(home, memory.address, size)
             elif memory.bytes.tobytes() != ctypes.string_at(home, size):
-                faults.append("wrote to an input")
+                raised.append(AssertionError("wrote to an input"))
         return status
 
     address = ctypes.cast(diverted, ctypes.c_void_p).value
@@ -79,8 +84,9 @@ def _guarded_bind(binary, variables, code, *others, **options):
         try:
             return call(*inputs)
         finally:
-            assert not faults, faults[0]
             assert np.array_equal(binary.weights, weights), "wrote to the weights"
             assert all((x.slack == _FILL).all() for x in (arena, *tensors)), "wrote beside a buffer"
+            if raised:
+                raise raised.pop()
 
     return checked_call
