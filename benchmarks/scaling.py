@@ -1,9 +1,10 @@
 """Measures how nnkiln scales, and what it costs beside its kernels. Use an idle Linux machine.
 
     python benchmarks/scaling.py FOLDER... [--only call,batch,pixels,sharing,idle,memory,peak]
+    python benchmarks/scaling.py --only depth,weights
 
 The folders hold the public models that are named below. The run fails if a figure misses its bar
-or a model is absent.
+or a model is absent. `depth` and `weights` make their own; `weights` needs 6 GB of memory.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import common
+import growth
 import numpy as np
 
 import nnkiln
@@ -164,9 +166,14 @@ CHECKS = {
     "memory": (memory, ["resnet18_f32.*", "minilm_l6_f32.*"]),
     "peak": (peak, ["mlperf_resnet_large_f32.*", "resnet18_f32.*", "minilm_l6_f32.*", "magika*"]),
 }
+GENERATED = {"depth": growth.depth, "weights": growth.weights}
 
 
 def figures(check: str, files: list[Path]) -> Iterator[tuple[str, Figure]]:
+    if check in GENERATED:
+        with tempfile.TemporaryDirectory() as folder:
+            yield from ((name, Figure(*figure)) for name, *figure in GENERATED[check](Path(folder)))
+        return
     function, patterns = CHECKS[check]
     for pattern in patterns:
         paths = [path for path in files if fnmatch.fnmatch(path.name, pattern)]
@@ -181,12 +188,13 @@ def figures(check: str, files: list[Path]) -> Iterator[tuple[str, Figure]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--only", default=",".join(CHECKS), help="default: %(default)s")
+    parser.add_argument("folders", nargs="*", type=Path)
+    known = [*CHECKS, *GENERATED]
+    parser.add_argument("--only", default=",".join(known), help="default: %(default)s")
     args = parser.parse_args()
     checks, files, misses = args.only.split(","), common.model_files(args.folders), 0
-    if unknown := [check for check in checks if check not in CHECKS]:
-        parser.error(f"--only takes some of {', '.join(CHECKS)}, not {', '.join(unknown)}")
+    if unknown := [check for check in checks if check not in known]:
+        parser.error(f"--only takes some of {', '.join(known)}, not {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as cache:
         os.environ["NNKILN_CACHE"] = cache
         for check in checks:

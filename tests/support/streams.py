@@ -7,7 +7,7 @@ import numpy as np
 from nnkiln.ir.types import FLOAT32, INT8, UINT8
 from nnkiln.targets.native.code.llvm_text import print_module
 from nnkiln.targets.native.code.machine import object_code
-from nnkiln.targets.native.linking import ENTRY
+from nnkiln.targets.native.driver import ENTRY
 from nnkiln.targets.native.runtime.loader import load
 from support.graph_trials import Trial
 from support.native import GUARD, Guarded

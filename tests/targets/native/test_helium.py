@@ -17,9 +17,9 @@ from nnkiln.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from nnkiln.passes import optimize
 from nnkiln.targets.native.code.llvm_text import print_source
 from nnkiln.targets.native.code.machine import assembly
+from nnkiln.targets.native.driver import ENTRY
 from nnkiln.targets.native.firmware.cores import core_named
 from nnkiln.targets.native.firmware.image import device_image
-from nnkiln.targets.native.linking import ENTRY
 from support import boards
 from support.native import assert_matches_reference
 from support.random_layers import DTYPES, RandomLayers

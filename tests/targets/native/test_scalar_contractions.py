@@ -17,8 +17,8 @@ from nnkiln.passes import optimize
 from nnkiln.targets.native.code.llvm_text import print_source
 from nnkiln.targets.native.code.machine import assembly
 from nnkiln.targets.native.devices import DEVICES
+from nnkiln.targets.native.driver import ENTRY
 from nnkiln.targets.native.firmware.image import device_image
-from nnkiln.targets.native.linking import ENTRY
 from support import boards
 from support.forcing import random_schedules
 from support.native import assert_matches_reference

@@ -21,7 +21,6 @@ from nnkiln.targets.native.planning import (
     plan_actions,
     variables_of,
 )
-from nnkiln.targets.native.polling import poll_function
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.runtime.binding import bind
 from nnkiln.targets.native.runtime.pool_layout import MOST_THREADS
@@ -48,12 +47,8 @@ def compile_graph(
     processor = replace(processors.runnable(cpu), strict=strict, threads=min(threads, MOST_THREADS))
     with Compiler(processor.machine) as compiler:
         image = build_image(graph, processor, compiler.add, instrument, polls=True)
-        if image.polls:
-            compiler.add(poll_function())
-        code = compiler.finish(image.functions[-1])
-    held = sum(x.type.nbytes for x in graph.outputs) + sum(
-        x.nbytes for x in variables_of(graph).values()
-    )
+        code = compiler.finish(*image.callers)
+    held = sum(x.nbytes for x in (*(y.type for y in graph.outputs), *variables_of(graph).values()))
     limits.check("arena_bytes", image.arena_bytes + held, "the bytes of its arena and outputs")
     variables = variable_arrays(graph, image, {} if state is None else state)
     inputs, outputs = ([x.type for x in values] for values in (graph.inputs, graph.outputs))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import TypeAlias
 
 import numpy as np
 
 from nnkiln.ir.types import BOOL, INT32, Array
 from nnkiln.targets.native.code.builder import POINTER, WORD, ZERO, Function, Index, Reg, Variable
-from nnkiln.targets.native.code.llvm_text import Printed
+from nnkiln.targets.native.code.llvm_text import Printed, print_function
 from nnkiln.targets.native.planning import Action, Branch, Call, Tape
 from nnkiln.targets.native.polling import FUEL, Timer, cost_of, poll_function
 from nnkiln.targets.native.processors import FloatMode, Processor
@@ -20,6 +21,10 @@ from nnkiln.targets.native.views import Buffer, Space, View
 # What has a place in the arena or the weights: a buffer, a call's constants or a tape's table.
 Holder: TypeAlias = Buffer | Call | Tape
 Offsets: TypeAlias = dict[Holder, int]
+
+ENTRY = "run"
+# LLVM's time for one function grows faster than its length.
+_MOST_CALLS_IN_A_ROW, _CALLS_IN_A_HELPER = 256, 64
 
 
 def table_of(tape: Tape) -> Array:
@@ -33,14 +38,22 @@ class Driver:
     """Writes `status run(weights, arena, io)`."""
 
     def __init__(
-        self, cpu: Processor, offsets: Offsets, flush_subnormals: FloatMode | None
+        self,
+        cpu: Processor,
+        offsets: Offsets,
+        flush_subnormals: FloatMode | None,
+        splits: bool = False,
     ) -> None:
+        """If it `splits`, a long run of calls becomes several `helpers`."""
+        self._cpu, self._splits = cpu, splits
+        self.helpers: list[Printed] = []
         self.f = Function(INT32, cpu.index)
         self.kernels: dict[str, Printed] = {}
         self.failures: list[str] = []
         self._offsets, self._mode = offsets, flush_subnormals
         self._weights, self._arena, self._io = (self.f.parameter(POINTER) for _ in range(3))
         self._pool_and_job: tuple[Reg, Reg] | None = None
+        self._has_entered_pool = False
         self._polling: tuple[Reg, Reg, Variable] | None = None  # the watch, the timer and the fuel
         if self._mode:
             self._callers_mode = self._mode.get(self.f)
@@ -50,6 +63,7 @@ class Driver:
         pool = self.f.load(self._io, position_in_io * WORD, POINTER)
         self._pool_and_job = pool, self.f.address(self._arena, job_offset)
         self._ask_pool(Pool.ENTER)
+        self._has_entered_pool = True
 
     def poll_in_loops(self, position_in_io: int, timer_offset: int) -> None:
         f = self.f
@@ -59,9 +73,31 @@ class Driver:
         )
         f.store(timer, Timer.DUE * WORD, f.compute(0))
         self._polling = watch, timer, f.variable(f.compute(FUEL))
-        self.kernels[poll_function().name] = poll_function()
+        self.helpers.append(poll_function())
 
     def perform(self, actions: Sequence[Action]) -> None:
+        for are_calls, group in groupby(actions, lambda action: isinstance(action, Call)):
+            run = list(group)
+            if self._splits and are_calls and len(run) > _MOST_CALLS_IN_A_ROW:
+                for start in range(0, len(run), _CALLS_IN_A_HELPER):
+                    self._delegate(run[start : start + _CALLS_IN_A_HELPER])
+            else:
+                self._perform_here(run)
+
+    def _delegate(self, calls: Sequence[Action]) -> None:
+        helper = Driver(self._cpu, self._offsets, None)
+        helper.kernels, helper.failures = self.kernels, self.failures
+        if self._pool_and_job:
+            helper._pool_and_job = helper.f.parameter(POINTER), helper.f.parameter(POINTER)
+        helper.perform(calls)
+        helper.f.return_(0)
+        self.helpers.append(print_function(helper.f, f"{ENTRY}_{len(self.helpers)}"))
+        arguments = self._weights, self._arena, self._io, *(self._pool_and_job or ())
+        status = self.f.call(self.helpers[-1].name, INT32, *arguments)
+        with self.f.when(status > 0):
+            self.leave(status)
+
+    def _perform_here(self, actions: Sequence[Action]) -> None:
         f = self.f
         for action in actions:
             if isinstance(action, Call):
@@ -81,7 +117,7 @@ class Driver:
                     self._poll(cost_of((*action.test, *action.body)))
 
     def leave(self, status: Reg | int) -> None:
-        if self._pool_and_job:
+        if self._has_entered_pool:
             self._ask_pool(Pool.LEAVE)
         if self._mode:
             self._mode.set(self._callers_mode)

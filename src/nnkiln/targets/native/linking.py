@@ -13,7 +13,7 @@ from nnkiln.passes.arena import Lifetime, plan_arena
 from nnkiln.targets.native.code.builder import WORD
 from nnkiln.targets.native.code.llvm_text import Printed, print_function, print_module
 from nnkiln.targets.native.constants import Piece
-from nnkiln.targets.native.driver import Driver, Holder, Offsets, table_of
+from nnkiln.targets.native.driver import ENTRY, Driver, Holder, Offsets, table_of
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop, Tape
 from nnkiln.targets.native.polling import Timer
 from nnkiln.targets.native.processors import CACHE_LINE, FloatMode, Processor
@@ -22,7 +22,6 @@ from nnkiln.targets.native.runtime.pool_layout import JOB_WORDS
 from nnkiln.targets.native.schedules import sharing
 from nnkiln.targets.native.views import Buffer, Space, View
 
-ENTRY = "run"
 # Smaller constants are copied, and so lie beside those that are used next.
 _LEAST_SHARED_BYTES = 4 << 10
 
@@ -34,7 +33,7 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """The last function is `status run(weights, arena, io)`.
+    """The last of the `callers` is `status run(weights, arena, io)`.
 
     `io` holds pointers to the inputs, the outputs, the `variables` and, if there is work for more
     `threads` than one, the pool. If it `polls`, the words of `runtime/watch.py` come last.
@@ -42,7 +41,8 @@ class Image:
     earlier programs, and the code finds them by their distance from `weights`.
     """
 
-    functions: tuple[Printed, ...]
+    kernels: tuple[Printed, ...]
+    callers: tuple[Printed, ...]
     weights: Array
     borrowed: Sequence[Array]
     arena_bytes: int
@@ -50,6 +50,10 @@ class Image:
     failures: tuple[str, ...]
     threads: int = 1
     polls: bool = False
+
+    @property
+    def functions(self) -> tuple[Printed, ...]:
+        return *self.kernels, *self.callers
 
     @property
     def text(self) -> str:
@@ -68,7 +72,7 @@ def link(
     offsets, arena_bytes = arena_offsets(actions)
     limits.check("arena_bytes", arena_bytes, "the bytes of its arena")
     weights, borrowed = pack_weights(actions, cpu, offsets)
-    driver = Driver(cpu, offsets, flush_subnormals)
+    driver = Driver(cpu, offsets, flush_subnormals, splits=True)
     if (threads := _threads_worth_using(actions)) > 1:
         driver.enter_pool(tensors + len(variables), arena_bytes)
         arena_bytes += JOB_WORDS * WORD
@@ -78,9 +82,19 @@ def link(
         arena_bytes += len(Timer) * WORD
     driver.perform(actions)
     driver.leave(0)
-    functions = (*driver.kernels.values(), print_function(driver.f, ENTRY))
+    callers = (*driver.helpers, print_function(driver.f, ENTRY))
     failures = tuple(driver.failures)
-    return Image(functions, weights, borrowed, arena_bytes, variables, failures, threads, polls)
+    return Image(
+        tuple(driver.kernels.values()),
+        callers,
+        weights,
+        borrowed,
+        arena_bytes,
+        variables,
+        failures,
+        threads,
+        polls,
+    )
 
 
 def _threads_worth_using(actions: Sequence[Action]) -> int:
@@ -110,10 +124,13 @@ def arena_lifetimes(actions: Sequence[Action]) -> dict[Buffer, Lifetime]:
     """The steps are those of `in_order`."""
     lifetimes: dict[Buffer, Lifetime] = {}
     loop_starts: dict[Loop, int] = {}
+    named: list[list[Buffer]] = []  # by step
     for step, (action, buffers) in enumerate(in_order(actions)):
+        named.append(buffers)
         if isinstance(action, Loop) and (start := loop_starts.setdefault(action, step)) < step:
             # What comes into a loop is needed again at every turn.
-            buffers = [b for b, life in lifetimes.items() if life.first <= start <= life.last]
+            inside = (b for each in named[start:] for b in each if b in lifetimes)
+            buffers = [b for b in inside if lifetimes[b].first <= start]
         for buffer in buffers:
             if buffer.space is Space.ARENA:
                 first = lifetimes[buffer].first if buffer in lifetimes else step

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Self
 
 from nnkiln.core import memo
+from nnkiln.locks import new_lock
 from nnkiln.targets.native.code.llvm_text import Printed, print_module
 from nnkiln.targets.native.code.machine import Machine, object_code
 from nnkiln.targets.native.runtime.loader import Loaded, load_all
@@ -19,6 +20,37 @@ from nnkiln.targets.native.runtime.loader import Loaded, load_all
 _LEAST_BATCH_CHARACTERS = 30_000
 # Each of a batch's twenty calls of LLVM ends by waiting this long for the GIL, by default 5 ms.
 _SWITCH_SECONDS = 0.0002
+
+
+class _Haste:
+    """Keeps the switch interval short from the first compiler's start to the last one's end."""
+
+    def __init__(self) -> None:
+        self._lock = new_lock()
+        self._compilers: set[Compiler] = set()
+        self._usual = self._short = sys.getswitchinterval()
+
+    def begin(self, compiler: Compiler) -> None:
+        with self._lock:
+            if not self._compilers:
+                self._usual = sys.getswitchinterval()
+                self._set(min(self._usual, _SWITCH_SECONDS))
+                self._short = sys.getswitchinterval()
+            self._compilers.add(compiler)
+
+    def end(self, compiler: Compiler) -> None:
+        """An interval that the program has chosen in the meantime stays."""
+        with self._lock:
+            self._compilers.discard(compiler)
+            if not self._compilers and sys.getswitchinterval() == self._short:
+                self._set(self._usual)
+
+    @staticmethod
+    def _set(seconds: float) -> None:
+        sys.setswitchinterval(seconds + 1e-7)  # Python cuts it to whole microseconds.
+
+
+_HASTE = _Haste()
 
 
 class Compiler:
@@ -30,20 +62,16 @@ class Compiler:
         self._waiting: dict[str, Printed] = {}
         self._waiting_characters = 0
         self._objects: list[Future[bytes]] = []
-        self._usual_switch_seconds = sys.getswitchinterval()
 
     def __enter__(self) -> Self:
-        self._switch_after(_SWITCH_SECONDS)
+        _HASTE.begin(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        self._switch_after(self._usual_switch_seconds)
-
-    def _switch_after(self, seconds: float) -> None:
-        """Of compilations that overlap, only one that found the interval long restores it."""
-        if self._usual_switch_seconds > 2 * _SWITCH_SECONDS:
-            sys.setswitchinterval(seconds)
+        try:
+            self._pool.shutdown(cancel_futures=True)
+        finally:
+            _HASTE.end(self)
 
     def add(self, kernel: Printed) -> None:
         name = kernel.name
@@ -58,9 +86,10 @@ class Compiler:
             self._sent |= self._waiting
             self._waiting, self._waiting_characters = {}, 0
 
-    def finish(self, caller: Printed) -> Loaded:
-        """The function that calls the kernels."""
-        text = print_module([*self._waiting.values(), caller], elsewhere=self._sent.values())
+    def finish(self, *callers: Printed) -> Loaded:
+        """The last of the functions that call the kernels."""
+        caller = callers[-1]
+        text = print_module([*self._waiting.values(), *callers], elsewhere=self._sent.values())
         objects = [object_code(text, self._machine), *(each.result() for each in self._objects)]
         new = (self._sent.keys() | self._waiting.keys()) - self._loaded.keys()
         functions = load_all(objects, [caller.name, *new], self._loaded)

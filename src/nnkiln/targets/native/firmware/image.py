@@ -12,11 +12,11 @@ from nnkiln.ir.graph import Graph, Origin
 from nnkiln.ir.types import Array, limits
 from nnkiln.targets.native.code.languages import print_in
 from nnkiln.targets.native.code.llvm_text import Printed
-from nnkiln.targets.native.driver import Driver, Offsets
+from nnkiln.targets.native.driver import ENTRY, Driver, Offsets
 from nnkiln.targets.native.firmware.lifetimes import timeline
 from nnkiln.targets.native.firmware.packing import bytes_in_use, pack
 from nnkiln.targets.native.forms import flushing_mode, fused_form, legal_form
-from nnkiln.targets.native.linking import ENTRY, in_order, pack_weights
+from nnkiln.targets.native.linking import in_order, pack_weights
 from nnkiln.targets.native.planning import Action, Call, first_values, interface_of, plan_actions
 from nnkiln.targets.native.planning.streaming.cuts import cuttings
 from nnkiln.targets.native.processors import Processor
