@@ -89,7 +89,7 @@ def _range_length(t: Translation, start: Value, limit: Value, delta: Value) -> i
     span: float | None = distance(t.builder, (start, 0), (limit, 0)) if is_exact else None
     if span is None:
         span = known_number(t, limit, "limit") - known_number(t, start, "start")
-    count = ceil_div(span, step) if is_exact else span / step
+    count = ceil_div(int(span), int(step)) if is_exact else span / step
     if not count <= MOST_COUNT:
         raise GraphError(f"a range over {span} in steps of {step} has too many elements")
     return math.ceil(max(count, 0))
