@@ -6,7 +6,7 @@ MODELS ?= $(wildcard ../shared/models $(HOME)/.cache/nnkiln-yardstick)
 
 .PHONY: demo test lint format docs clean benchmark benchmark-scaling
 .PHONY: benchmark-microcontrollers benchmark-quantization conformance-devices conformance-builds
-.PHONY: conformance-installation conformance-compare fuzz
+.PHONY: conformance-installation conformance-endurance benchmark-callers conformance-compare fuzz
 .PHONY: conformance conformance-quantize conformance-circle conformance-tosa conformance-models conformance-vulkan
 .PHONY: conformance-onnx conformance-onnx-convert conformance-nncase benchmark-kmodel conformance-v0 conformance-pypto
 .PHONY: conformance-ascend-checker conformance-ascend-models conformance-ascend-timing conformance-graphs
@@ -41,6 +41,9 @@ benchmark: $(VENV)/has-benchmark
 benchmark-scaling: $(VENV)/has-benchmark
 	$(BIN)/python benchmarks/scaling.py $(MODELS) $(OPTIONS)
 
+benchmark-callers: $(VENV)/has-nnkiln
+	$(BIN)/python benchmarks/callers.py $(MODELS) $(OPTIONS)
+
 benchmark-microcontrollers: $(VENV)/has-test
 	$(BIN)/python benchmarks/microcontrollers.py $(OPTIONS)
 
@@ -50,7 +53,7 @@ benchmark-quantization: $(VENV)/has-test $(OUTSIDE)/quantizer/ready
 conformance: conformance-circle conformance-nncase conformance-models conformance-vulkan conformance-tosa \
 	conformance-v0 conformance-ascend-models conformance-ascend-timing conformance-pypto \
 	conformance-ascend-checker conformance-onnx conformance-onnx-convert conformance-graphs \
-	conformance-installation \
+	conformance-installation conformance-endurance \
 	conformance-devices conformance-builds conformance-quantize conformance-compare
 
 conformance-circle: $(OUTSIDE)/onert/ready
@@ -86,6 +89,9 @@ conformance-graphs: $(VENV)/has-test
 conformance-devices: $(VENV)/has-test
 	NNKILN_TEST_ROUNDS=10 $(BIN)/python -m pytest -q -n auto tests/targets/native/emulated \
 		tests/targets/native/firmware
+
+conformance-endurance: $(VENV)/has-test
+	$(BIN)/python conformance/endurance.py
 
 conformance-compare: $(VENV)/has-test
 	$(BIN)/python conformance/spoiled_layers.py

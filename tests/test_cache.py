@@ -1,9 +1,12 @@
 """The disk cache: what it spares, what it depends on, and what may go wrong with it."""
 
-import errno
+import functools
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +20,12 @@ from nnkiln.cache import folder, keys, model_file
 from nnkiln.layers import custom
 from nnkiln.layers.table import LAYER_OPS
 from support import onnx_models
+from support.forking import forked, in_child, limit_files, status_of
 from support.tflite_models import Operator, Signature, Subgraph, Tensor, const, model
 
 X = np.float32([1, -2, 3, 4])
 WEIGHTS = np.arange(16, dtype=np.float32).reshape(4, 4)
+NOBODY = 65534
 SCRIPT = """
 import sys, numpy as np, nnkiln
 print(nnkiln.compile(sys.argv[1])(np.float32([1, -2, 3, 4])).tolist())
@@ -31,6 +36,7 @@ print(*sys.modules)
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NNKILN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(nnkiln, "_IMPORTED_AT", np.inf)  # Someone may be editing the source.
     return tmp_path / "cache"
 
 
@@ -67,8 +73,8 @@ def assert_multiplies(run, weights=WEIGHTS, x=X):
     np.testing.assert_array_equal(run(x), x @ weights, strict=True)
 
 
-def start(path, before=""):
-    command = [sys.executable, "-c", before + SCRIPT, path]
+def start(path):
+    command = [sys.executable, "-c", SCRIPT, path]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
@@ -260,7 +266,7 @@ def test_no_damage_to_a_file_goes_unnoticed(cache):
             assert folder.read(cache, key) is None
 
 
-@pytest.mark.parametrize("harm", ["corrupt", "swapped", "writable", "foreign"])
+@pytest.mark.parametrize("harm", ["corrupt", "swapped", "writable", "foreign", "link", "pipe"])
 def test_an_entry_that_cannot_be_trusted_is_written_again(path, cache, work, monkeypatch, harm):
     nnkiln.compile(path)
     summary, program = sorted(cache.iterdir(), key=lambda file: file.stat().st_size)
@@ -272,6 +278,13 @@ def test_an_entry_that_cannot_be_trusted_is_written_again(path, cache, work, mon
             program.write_bytes(summary.read_bytes())
         elif harm == "writable":
             program.chmod(0o666)
+        elif harm == "link":
+            program.symlink_to(program.rename(cache / "elsewhere"))
+        elif harm == "pipe":
+            program.unlink()
+            os.mkfifo(program)
+        elif os.geteuid() == 0:
+            os.chown(program, NOBODY, NOBODY)
         else:
             patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         assert_multiplies(nnkiln.compile(path))
@@ -279,23 +292,94 @@ def test_an_entry_that_cannot_be_trusted_is_written_again(path, cache, work, mon
     assert work.count("compile") == 2
 
 
+@pytest.mark.parametrize("mode", [0o770, 0o707, 0o1777])
+def test_a_folder_that_others_can_write_to_is_neither_read_nor_written(path, cache, work, mode):
+    nnkiln.compile(path)
+    cache.chmod(mode)
+    for strict in (False, True):
+        assert_multiplies(nnkiln.compile(path, strict=strict))
+    assert (work.count("compile"), len(list(cache.iterdir()))) == (3, 2)
+
+
+def test_files_are_private_under_any_umask(path, cache):
+    usual = os.umask(0)
+    try:
+        nnkiln.compile(path)
+    finally:
+        os.umask(usual)
+    assert [x.stat().st_mode & 0o777 for x in (cache, *cache.iterdir())] == [0o700, 0o600, 0o600]
+
+
 def test_a_full_disk_leaves_nothing_half_written(path, cache):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))"
-    modules_of(start(path, f"import sys; sys.dont_write_bytecode = True; {limit}"))
+    assert in_child(lambda: limit_files(1000) or assert_multiplies(nnkiln.compile(path))) == 0
     assert [(x.suffix, x.stat().st_size < 1000) for x in cache.iterdir()] == [(".nnkiln", True)]
 
 
+def test_what_killed_writers_leave_is_ignored_and_bounded(path, cache, work, monkeypatch):
+    monkeypatch.setattr(folder, "MOST_FILES", 3)
+    for _ in range(4):
+        status = in_child(lambda: limit_files(1000, signal.SIG_DFL) or nnkiln.compile(path))
+        assert status == -signal.SIGXFSZ
+    assert sorted(x.stat().st_size == 1000 for x in cache.iterdir()) == [False, True, True]
+    for _ in range(2):
+        assert_multiplies(nnkiln.compile(path))
+    assert work.count("compile") == 1
+
+
+def test_racing_writers_and_trimmers_never_show_a_reader_another_entry(cache, monkeypatch):
+    monkeypatch.setattr(folder, "MOST_FILES", 6)
+
+    def race(writer):
+        hits = 0
+        for turn in range(150):
+            digit = str(turn % 9)
+            folder.write(cache, digit * 64, [digit, writer], [f"{digit}{writer}".encode() * 20_000])
+            if found := folder.read(cache, digit * 64):
+                (own, author), (block,) = found
+                assert (own, block.tobytes()) == (digit, f"{digit}{author}".encode() * 20_000)
+                hits += 1
+        assert hits
+
+    racers = [forked(functools.partial(race, writer)) for writer in range(3)]
+    assert [status_of(racer) for racer in racers] == [0, 0, 0]
+    assert len(list(cache.iterdir())) <= 6 + len(racers)
+
+
 def test_a_read_only_cache_is_still_read(path, work, monkeypatch):
-    nnkiln.compile(path)
+    data = path.read_bytes()
+    with tempfile.TemporaryDirectory() as name:
+        monkeypatch.setenv("NNKILN_CACHE", name)
+        nnkiln.compile(data)
+        entries = sorted(Path(name).iterdir())
+        # Root may write anywhere, and another user may not be able to read the source.
+        monkeypatch.setattr("nnkiln.cache.compilation.source_has_changed", lambda: False)
 
-    def refuse(*_, **__):
-        raise OSError(errno.EROFS, "Read-only file system")
+        def child():
+            Path(name).chmod(0o500)
+            if os.geteuid() == 0:
+                for each in (name, *entries):
+                    os.chown(each, NOBODY, NOBODY)
+                os.setuid(NOBODY)
+            for strict in (False, True, True):
+                assert_multiplies(nnkiln.compile(data, strict=strict))
+            assert work.count("compile") == 3
 
-    for name in ("utime", "replace", "unlink"):
-        monkeypatch.setattr(os, name, refuse)
-    for strict in (False, True, True):
-        assert_multiplies(nnkiln.compile(path, strict=strict))
-    assert work.count("compile") == 3
+        assert in_child(child) == 0
+        assert sorted(Path(name).iterdir()) == entries
+
+
+@pytest.mark.parametrize("is_hashed", [False, True])
+def test_nothing_is_kept_after_an_upgrade_under_the_process(path, cache, monkeypatch, is_hashed):
+    package = path.with_name("package")
+    package.mkdir()
+    module = Path(shutil.copy(nnkiln.__file__, package))
+    monkeypatch.setattr(keys, "_PACKAGE", package)
+    monkeypatch.setattr(keys, "_toolchain", functools.cache(keys._toolchain.__wrapped__))
+    if is_hashed:
+        assert keys._toolchain()
+    monkeypatch.setattr(nnkiln, "_IMPORTED_AT", module.stat().st_ctime - 1)
+    assert_multiplies(nnkiln.compile(path))
+    assert not cache.exists()
 
 
 @pytest.mark.parametrize("setting", ["", "product.onnx/under_a_file"])
@@ -315,7 +399,7 @@ def test_the_default_is_in_the_users_cache_folder(tmp_path, monkeypatch):
 
 def test_the_files_used_longest_ago_go_and_other_files_stay(cache, monkeypatch):
     monkeypatch.setattr(folder, "MOST_BYTES", 3500)
-    cache.mkdir()
+    cache.mkdir(0o700)
     (cache / "notes.txt").write_bytes(bytes(5000))
     (cache / f"{'f' * 64}.nnkiln-00").write_bytes(b"of a killed writer")
     for age, digit in enumerate("123"):

@@ -215,6 +215,8 @@ def _afresh(source: Model | Source, request: Request) -> Executable:
         return Executable(Compilation.of(model, request, state), _Recipe(request, state))
 
 
+@delaying_forks()
+@default_float_mode()
 def _arrived(model: Model, request: Request, state: State) -> Executable:
     """What fails to compile here fails again when it is called.
 
@@ -223,10 +225,10 @@ def _arrived(model: Model, request: Request, state: State) -> Executable:
     from nnkiln.compilation import Compilation
 
     request = replace(request, default_cpu=_default_cpu())
-    with naming(model.name):
+    with naming(model.name), applied(request.limits):
         compilation = Compilation.of(model, request, state)
-    run = Executable(compilation, _Recipe(request, state), is_deferred=True)
-    if compilation.interface.is_settled:
-        with suppress(Error):
-            run._specialise(tuple(info.shape for info in compilation.interface.inputs))
+        run = Executable(compilation, _Recipe(request, state), is_deferred=True)
+        if compilation.interface.is_settled:
+            with suppress(Error, MemoryError):
+                run._specialise(tuple(info.shape for info in compilation.interface.inputs))
     return run

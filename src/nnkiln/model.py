@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from nnkiln import files, formats, layers, pipeline, sources
 from nnkiln.compiled import Shapes
@@ -45,6 +47,9 @@ class Model:
     def __deepcopy__(self, memo: object) -> Model:
         """Nothing in a model changes, so its copies share the graph and the weights."""
         return replace(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, tuple(getattr(self, member.name) for member in fields(self))
 
     @property
     def graph(self) -> Graph:
@@ -118,6 +123,12 @@ class Model:
         if not has_settled_shapes(self, None):
             return blockers_for_any_shape(self.graph)
         return layers.find_blockers(self.graph)
+
+
+def _unpickled(name: str, format: str, *members: Any) -> Model:
+    if format == "onnx":  # Its operators are registered with its reader, which may not have run.
+        importlib.import_module("nnkiln.formats.onnx.operators")
+    return Model(name, format, *members)
 
 
 @honoured

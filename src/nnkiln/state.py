@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.types import Array, TensorType
+from nnkiln.locks import give_way, new_lock
 
 
 class State:
@@ -18,8 +19,20 @@ class State:
 
     def __init__(self) -> None:
         self.arrays: dict[str, Array] = {}
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self._initials: dict[str, Array] = {}
+        # What a machine's own code keeps, for each entry point.
+        self.buffers: dict[str | None, dict[Hashable, Array]] = {}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy, taken between calls."""
+        with self.lock:
+            return deepcopy(self.arrays), dict(self._initials), deepcopy(self.buffers)
+
+    def __setstate__(self, saved: tuple[Any, ...]) -> None:
+        State.__init__(self)
+        # Pickle's arrays can be read-only views of a message.
+        self.arrays, self._initials, self.buffers = deepcopy(saved)
 
     def declare(self, name: str, initial: Array) -> None:
         with self.lock:
@@ -38,6 +51,7 @@ class State:
 
     def one_at_a_time(self, call: Callable[..., Any]) -> Callable[..., Any]:
         def call_alone(*inputs: Any) -> Any:
+            give_way()
             with self.lock:
                 return call(*inputs)
 
@@ -46,6 +60,7 @@ class State:
     @contextmanager
     def restored_on_failure(self) -> Iterator[None]:
         """For a call of several programs, each of which assigns its variables as it ends."""
+        give_way()
         with self.lock:
             before = {name: array.copy() for name, array in self.arrays.items()}
             try:

@@ -55,12 +55,14 @@ def read(
     """The description and the blocks. The last is read straight into memory of the caller's."""
     path = folder / f"{key}.nnkiln"
     try:
+        if not _is_private(folder.stat()):
+            return None
         with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
             found = _checked(file, key, allocate_last)
     except OSError:
         return None
     with suppress(OSError):
-        os.utime(path)  # The files that were used last stay longest.
+        os.utime(path, follow_symlinks=False)  # The files that were used last stay longest.
     return found
 
 
@@ -75,10 +77,13 @@ def write(
     partial = folder / f"{key}.nnkiln-{os.urandom(6).hex()}"
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
+        if not _is_private(folder.stat()):
+            return
+        # Beforehand, so that writers who are killed, or who find the disk full, make room too.
+        _trim(folder, _HEAD.size + len(index) + sum(map(len, blocks)))
         with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.writelines([_HEAD.pack(len(index), zlib.crc32(index)), index, *blocks])
         partial.replace(folder / f"{key}.nnkiln")
-        _trim(folder)
     except OSError:
         pass
     finally:
@@ -86,12 +91,16 @@ def write(
             partial.unlink()
 
 
+def _is_private(status: os.stat_result) -> bool:
+    """Whoever can write to a folder can move any of the user's files into it."""
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+
+
 def _checked(
     file: BinaryIO, key: str, allocate_last: Callable[[int], Array] | None
 ) -> tuple[Any, list[Array]] | None:
     status = os.fstat(file.fileno())
-    is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o022
-    if not (is_private and stat.S_ISREG(status.st_mode)):
+    if not (_is_private(status) and stat.S_ISREG(status.st_mode)):
         return None
     if len(head := file.read(_HEAD.size)) < _HEAD.size:
         return None
@@ -112,7 +121,7 @@ def _checked(
     return description, blocks
 
 
-def _trim(folder: Path) -> None:
+def _trim(folder: Path, coming_bytes: int) -> None:
     """Remove the files that were used longest ago, and those that a killed writer left."""
     files = []
     for path in folder.iterdir():
@@ -123,8 +132,8 @@ def _trim(folder: Path) -> None:
                     path.unlink()
                 else:
                     files.append((status.st_mtime_ns, status.st_size, path))
-    total = 0
-    for position, (_, size, path) in enumerate(sorted(files, reverse=True)):
+    total = coming_bytes
+    for position, (_, size, path) in enumerate(sorted(files, reverse=True), 1):
         total += size
         if total > MOST_BYTES or position >= MOST_FILES:
             with suppress(OSError):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import os
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nnkiln import sources
 from nnkiln.errors import FormatError
+from nnkiln.locks import new_lock
 from nnkiln.sources import Contents, Part, Source
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class ModelFile:
         self.external: Sequence[Part] | None = None  # until it is parsed or matched
         self._data: bytes | None = data
         self._model: Model | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def matches(self, external: Sequence[Part]) -> bool:
         """Whether that is its external data. If so, a large file's bytes are let go."""

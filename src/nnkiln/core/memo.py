@@ -10,11 +10,13 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
+from nnkiln.ir.graph import Node
 from nnkiln.ir.types import Array
 
 _Result = TypeVar("_Result")
@@ -72,6 +74,20 @@ class Memo:
 _IN_FORCE: ContextVar[tuple[WeakValueDictionary[Hashable, Entry], set[Entry]] | None] = ContextVar(
     "memo", default=None
 )
+
+
+def once_for_a_node(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """A cache that ends with the node, whose constants may be views of a whole model file."""
+    results: WeakKeyDictionary[Node, dict[Hashable, _Result]] = WeakKeyDictionary()
+
+    @wraps(function)
+    def cached(node: Node, *others: Hashable) -> _Result:
+        known = results.setdefault(node, {})
+        if others not in known:
+            known[others] = function(node, *others)
+        return known[others]
+
+    return cached
 
 
 def is_recording() -> bool:

@@ -31,6 +31,15 @@ class Value:
     def shape(self) -> Shape:
         return self.type.shape
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "ABSENT" if self is ABSENT else (_unpickled, (self.type, self.name, self.data))
+
+
+def _unpickled(type: TensorType, name: str, data: Array | None) -> Value:
+    if data is not None:
+        data.flags.writeable = False
+    return Value(type, name, data)
+
 
 def constant(
     data: ArrayLike,
@@ -60,7 +69,7 @@ class Origin:
         return f"{place}node {self.index} ({self.op})"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Node:
     """An attribute is None, a bool, int, float, str, bytes, dtype or Graph, or a tuple of these."""
 

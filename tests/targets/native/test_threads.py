@@ -1,4 +1,3 @@
-import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,7 +14,8 @@ from nnkiln.targets.native import build_image, compile_graph
 from nnkiln.targets.native.code.llvm_text import print_function
 from nnkiln.targets.native.processors import runnable
 from nnkiln.targets.native.runtime import pool, pool_code
-from nnkiln.targets.native.runtime.pool_layout import SLOT_WORDS, Slot
+from nnkiln.targets.native.runtime.pool_layout import SLOT_WORDS, Pool, Slot
+from support.forking import in_child, meanwhile
 
 RNG = np.random.default_rng(0)
 
@@ -104,13 +104,14 @@ def test_idle_workers_fall_asleep(shared):
     assert slot[Slot.IS_ASLEEP]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_go_on_calling(alone, shared):
-    def child():
-        assert all(shared(X).tobytes() == alone.tobytes() for _ in range(20))
+def test_a_child_that_is_forked_while_the_pool_works_gets_a_pool_of_its_own(alone, shared):
+    def call():
+        assert shared(X).tobytes() == alone.tobytes()
 
-    shared(X)
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0
+    def child():
+        assert not pool._workers().words[Pool.IS_TAKEN]
+        for _ in range(20):
+            call()
+
+    with meanwhile(call):
+        assert [in_child(child) for _ in range(4)] == [0] * 4

@@ -65,6 +65,8 @@ class FloatMode:
     dtype: DType
     through_memory: bool
     flush: int
+    default: int = 0
+    flags: int = 0  # the bits that only record what has happened
 
     def get(self, f: Function) -> Reg:
         return f.effect("get_float_mode", (), self.dtype, 1, (self.read, self.through_memory))
@@ -190,7 +192,9 @@ _X86_64 = Processor(
     registers=16,
     dots=(replace(_FMA, accumulates=False), _PMADDWD),
     narrows=_SSE2_PACKS,
-    float_mode=FloatMode("x86.sse.stmxcsr", "x86.sse.ldmxcsr", INT32, True, flush=0x8040),
+    float_mode=FloatMode(
+        "x86.sse.stmxcsr", "x86.sse.ldmxcsr", INT32, True, flush=0x8040, default=0x1F80, flags=0x3F
+    ),
     has_fma=False,
     has_rounding=False,
 )

@@ -6,7 +6,6 @@ NumPy is several times as slow on them. Every other instruction's graph is evalu
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
@@ -15,6 +14,7 @@ import numpy as np
 
 from nnkiln.ir.graph import Graph, constant
 from nnkiln.ir.types import FLOAT32, Array
+from nnkiln.locks import new_lock
 from nnkiln.targets.stackvm.tensors import Step, Window
 
 View: TypeAlias = Callable[[Window, bool], Array]
@@ -33,7 +33,7 @@ class Kernels:
     def __init__(self, is_constant: Callable[[Window], bool], most_bytes: int) -> None:
         self._is_constant, self._spare_bytes = is_constant, most_bytes
         self._runners: dict[Graph, _Runner] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def run(self, step: Step, view: View) -> None:
         runner = self._runners.get(step.graph)

@@ -14,7 +14,7 @@ from nnkiln.ir.types import BOOL, Array, TensorType
 from nnkiln.limits import check_time
 from nnkiln.locks import new_lock
 from nnkiln.targets.bytecode import faults
-from nnkiln.targets.machine import Event, Options, Position
+from nnkiln.targets.machine import Event, Options, Position, refuse_errors
 from nnkiln.targets.v0 import container, notes
 from nnkiln.targets.v0.buffers import loaded
 from nnkiln.targets.v0.container import FREE, Function, Type
@@ -22,7 +22,7 @@ from nnkiln.targets.v0.instructions import V0Instruction, lettered
 from nnkiln.targets.v0.operands import ELEMENTS
 from nnkiln.targets.v0.state import Frame, Image, Routine, State, fits
 from nnkiln.targets.v0.text import show_briefly
-from nnkiln.targets.v0.verifier import refuse_errors, verify
+from nnkiln.targets.v0.verifier import verify
 
 
 def load(data: bytes, options: Options) -> tuple[Image, Routine]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,8 +10,12 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from nnkiln.locks import adopted, new_lock
+
 # A target machine is shared, and is not safe to use from two threads.
-_LOCK = threading.Lock()
+_LOCK = new_lock()
+# Every call of LLVM takes this, also the one that unloads code as an executable is dropped.
+adopted(llvm.ffi.lib._lock._lock)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,16 +65,24 @@ def target_machine(machine: Machine) -> Any:
     )
 
 
+@cache
+def _passes() -> Any:
+    """Kernels arrive vectorised and unrolled, so two passes do: more would only cost time.
+
+    One manager serves all modules, because llvmlite never frees one.
+    """
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_aggressive_dce_pass()
+    return passes
+
+
 @contextmanager
 def _prepared(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
-    """Kernels arrive vectorised and unrolled, so two passes do: more would only cost time."""
     # A context of its own lets LLVM free the module's types and constants.
     with _LOCK, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         target = target_machine(machine)
         module.triple, module.data_layout = machine.triple, str(target.target_data)
-        passes = llvm.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_aggressive_dce_pass()
         with llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()) as builder:
-            passes.run(module, builder)
+            _passes().run(module, builder)
         yield target, module

@@ -6,10 +6,9 @@ So that slack is added to the exact product, or taken away if the tie would go d
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import numpy as np
 
+from nnkiln.core.memo import once_for_a_node
 from nnkiln.ir.graph import Node
 from nnkiln.ir.types import FLOAT64, INT32, UINT8, UINT32, UINT64, Array, limits
 from nnkiln.targets.native.code.builder import Reg
@@ -32,7 +31,7 @@ def rounded_product(scope: Scope, node: Node, x: Reg) -> Reg:
     return (rounded(scope, node, size) ^ sign) - sign
 
 
-@lru_cache(maxsize=4)
+@once_for_a_node
 def _parts(node: Node) -> tuple[Array, Array]:
     """The fraction and the exponent of the scale. One that vanishes has the fraction 0."""
     scale = np.asarray(node.inputs[1].data, FLOAT64)

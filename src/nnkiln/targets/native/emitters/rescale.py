@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import numpy as np
 
+from nnkiln.core.memo import once_for_a_node
 from nnkiln.ir.graph import Node, Value
 from nnkiln.ir.types import FLOAT32, INT32, INT64, UINT32, UINT64, Array, is_integer, limits
 from nnkiln.targets.native.code.builder import Reg, join
@@ -120,7 +119,7 @@ def _has_long_constant_shifts(node: Node) -> bool:
     return multiplier.data is not None and shift.data is not None and shift.data.min() >= 32
 
 
-@lru_cache(maxsize=4)
+@once_for_a_node
 def _high_half_constants(node: Node, zero: int) -> tuple[Array, Array, Array, int]:
     multiplier, shift = (np.asarray(value.data, INT64) for value in node.inputs[1:])
     if (abs(zero) + 1) << int(shift.max()) >= 1 << 62:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
-
 import numpy as np
 
+from nnkiln.core.memo import once_for_a_node
 from nnkiln.ir.graph import Node
 from nnkiln.ir.types import INT32, INT64, Array, is_integer
 from nnkiln.targets.native.code.builder import Reg
@@ -47,7 +46,7 @@ def _by_line(scope: Scope, x: Reg, line: IntegerLine) -> Pending:
     return Pending.of(total >> scope.kernel.constant(line.shift, scope.site))
 
 
-@lru_cache(maxsize=4)
+@once_for_a_node
 def _doubled_constants(node: Node) -> tuple[Array, Array] | None:
     """2 * multiplier - 2**32, and the shift less 32, if they fit. A shift of 31 makes any x 0."""
     multiplier, shift = np.broadcast_arrays(*(np.asarray(x.data, INT64) for x in node.inputs[1:]))

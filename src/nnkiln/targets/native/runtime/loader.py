@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from nnkiln.locks import new_lock
 from nnkiln.targets.native.code.machine import host_machine, target_machine
 
-_LOCK = threading.Lock()
+_LOCK = new_lock()
 _NUMBERS = itertools.count()
+# A linker keeps 9 KB for each library that it ever had, until it and all of them are dropped.
+_LIBRARIES_OF_A_LINKER = 16
 # The object code of the runtime itself, by name. The disk cache saves and restores it.
 SUPPORT_CODE: dict[str, bytes] = {}
 
@@ -51,10 +53,12 @@ def load_all(
             builder.import_symbol(name, function.address)
         for symbol in symbols:
             builder.export_symbol(symbol)
-        library = builder.link(_linker(), f"nnkiln{next(_NUMBERS)}")
+        number = next(_NUMBERS)
+        library = builder.link(_linker(number // _LIBRARIES_OF_A_LINKER), f"nnkiln{number}")
         return {symbol: Loaded(library[symbol], library) for symbol in symbols}
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
+    """A library keeps its linker alive."""
     return llvm.create_lljit_compiler(target_machine(host_machine()))

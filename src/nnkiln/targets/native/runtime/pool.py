@@ -5,16 +5,16 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
-import threading
 from functools import cache
 
 import numpy as np
 
 from nnkiln.errors import ExecutionError
+from nnkiln.locks import new_lock
 from nnkiln.targets.native.runtime.memory import aligned_bytes
 from nnkiln.targets.native.runtime.pool_layout import MOST_THREADS, SLOT_WORDS, Pool, Slot
 
-_LOCK = threading.Lock()
+_LOCK = new_lock()
 _FROM_C = ("clock_gettime", "sched_yield", "sem_post", "sem_wait")
 
 
@@ -69,8 +69,7 @@ class _Workers:
 
     def _start_again(self) -> None:
         """A forked child has the parent's programs, and none of its threads."""
-        global _LOCK
-        _LOCK, threads, self._threads = threading.Lock(), self._threads, 1
+        threads, self._threads = self._threads, 1
         self._clear()
         self.start(threads)
 
