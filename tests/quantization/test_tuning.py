@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln.datasets import open_samples
+from nnkiln.datasets import Sample, open_samples
 from nnkiln.quantization import STEPS
 from nnkiln.quantization.preparing import float_layers
 from nnkiln.quantization.rewriting import with_entry_graph
 from nnkiln.quantization.tuning import equalization, filters, refitting
 from nnkiln.quantization.tuning.histograms import Histogram
+from nnkiln.quantization.tuning.judging import Judge
 from nnkiln.quantization.tuning.observing import Probe, survey
 from support.float_layers import PLAIN, SAME, conv, file_of, ints, layer, real, samples_for, weights
-from support.tflite_models import const, model
+from support.tflite_models import Tensor, const, model, one_operator
 
 WIDTH = 32
 UNEVEN = np.geomspace(0.01, 1, 8)
@@ -285,3 +286,10 @@ def test_rounded_weights_lie_on_the_grid_of_their_largest(depth):
         for x in (integers, np.rint(matrix[1:] / steps))
     ]
     assert errors[0] <= errors[1] / 2 + 1e-4
+
+
+def test_both_parts_of_a_complex_output_are_judged():
+    cast = nnkiln.load(one_operator("CAST", [real((2,))], Tensor("complex64", (2,))))
+    judge = Judge(cast.inputs, [[np.complex64([3 + 4j, 0])]])
+    found = judge.decibels(cast, [Sample("first", (np.float32([3, 0]),))])
+    assert found == pytest.approx(10 * np.log10(5**2 / 4**2))

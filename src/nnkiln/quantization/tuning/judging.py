@@ -50,7 +50,7 @@ def _stored(array: Array, tensor: TensorInfo) -> Array:
 
 def _powers(exact: Array, got: Array | None, tensor: TensorInfo) -> tuple[float, float]:
     """Signal and noise. An index is right or wrong, and a result of another size is all wrong."""
-    if tensor.scale is None and not is_float(tensor.dtype):
+    if tensor.scale is None and not (is_float(tensor.dtype) or tensor.dtype.kind == "c"):
         wrong = exact.size if got is None else np.count_nonzero(got != exact)
         return exact.size, max(float(wrong), exact.size / 1000)
     finite = np.isfinite(exact)

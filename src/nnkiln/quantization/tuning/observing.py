@@ -102,6 +102,8 @@ def survey(probe: Probe, samples: Samples, logits: Sequence[Value]) -> Survey:
 
 def thinned(array: Array, most: int, turn: int) -> tuple[Array, int]:
     """At most so many values, at the stride that is returned too. Turns start at other places."""
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag])
     stride = max(ceil_div(array.size, most), 1)
     while array.size and math.gcd(stride, array.size) > 1:  # Or some channels are never visited.
         stride += 1
