@@ -6,10 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from nnkiln.errors import FormatError
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Array
 from nnkiln.limits import Limits, in_force
+
+_MOST_FAULTS_SHOWN = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,14 @@ class Finding:
     place: str
     message: str
     is_warning: bool = False
+
+
+def refuse_errors(findings: Iterable[Finding]) -> None:
+    """How every machine turns down code that its verifier finds faulty."""
+    if errors := [f"{each.place}: {each.message}" for each in findings if not each.is_warning]:
+        if hidden := errors[_MOST_FAULTS_SHOWN:]:
+            errors[_MOST_FAULTS_SHOWN:] = [f"and {len(hidden):,} more, which `nnkiln check` lists"]
+        raise FormatError("\n  ".join(errors))
 
 
 @dataclass(frozen=True, slots=True)

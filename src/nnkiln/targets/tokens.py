@@ -17,7 +17,10 @@ from typing import TypeVar
 
 from nnkiln.errors import FormatError, within
 
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[\[\](){}=:]|[^\s\[\](){}=:;,"]+|;.*|"')
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
+# An open string takes the rest of the line, or each later quote would search all of it again.
+_TOKEN = re.compile(_STRING.pattern + r'|[\[\](){}=:]|[^\s\[\](){}=:;,"]+|[;"].*')
+_MOST_BITS = 128  # No field is as wide, and arithmetic on wider numbers is slow or fails.
 _LINE_END = re.compile(r"\r\n|\r|\n")
 _Choice = TypeVar("_Choice")
 
@@ -55,7 +58,7 @@ class Line:
     def integer(self, what: str = "an integer") -> int:
         token = self.take(what)
         with contextlib.suppress(ValueError):
-            return int(token, 16 if "x" in token.lower() else 10)
+            return bounded(int(token, 16 if "x" in token.lower() else 10))
         raise FormatError(f"expected {what}, but found {token!r}")
 
     def string(self, what: str = "a name") -> str:
@@ -93,13 +96,19 @@ class Line:
         return repr(self.peek()) if self else "the end of the line"
 
 
+def bounded(number: int) -> int:
+    if number.bit_length() > _MOST_BITS:
+        raise FormatError(f"a number of {number.bit_length():,} bits does not fit any field")
+    return number
+
+
 def lines_of(text: str) -> list[Line]:
     """The lines that hold more than a comment. A label is on a line of its own."""
     lines = []
     for number, written in enumerate(_LINE_END.split(text), 1):
         tokens = _TOKEN.findall(written)
         comment = tokens.pop()[1:].strip() if tokens and tokens[-1].startswith(";") else ""
-        if '"' in tokens:
+        if tokens and tokens[-1].startswith('"') and not _STRING.fullmatch(tokens[-1]):
             raise FormatError(f"line {number}: a string is never closed")
         if len(tokens) > 2 and tokens[1] == ":":
             lines.append(Line(number, tokens[:2]))

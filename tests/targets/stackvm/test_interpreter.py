@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nnkiln
-from nnkiln import ExecutionError
+from nnkiln import ExecutionError, FormatError
 from nnkiln.limits import Limits
 from nnkiln.targets.machine import Event, Options, Position
 from nnkiln.targets.stackvm import MACHINE
@@ -112,7 +112,7 @@ def test_the_tensor_call_binds_windows_to_the_callee(dialect, call, callee, step
     ],
 )
 def test_a_tensor_call_must_fit_the_callee(code, size, message):
-    with pytest.raises(ExecutionError, match=message):
+    with pytest.raises(FormatError, match=message):
         run(f"{code}.function|{square(size)}", floats(1, 2, 3, 4))
 
 
@@ -171,17 +171,28 @@ def test_faults_that_depend_on_data(code, message):
         (".function|tensor.call 0, 0, 0, 0", Limits(depth=5), "limit of 5 calls"),
         (".function|call 0, f|pop|ret|f: call 0, f", Limits(), "limit of 32 calls"),
         (".pool data 4000000000|.function", Limits(), "over the memory limit"),
-        (
-            f".pool data 8|.function|{shape(0, 1000)}{shape(1, 0)}lea_buffer data, 0, 0|dup|"
-            "tensor.unary f32, s0, s1, s1, abs",
-            Limits(memory=1000),
-            r"float32\[1000\] is over the memory limit",
-        ),
     ],
 )
 def test_limits(text, limits, message):
     with pytest.raises(ExecutionError, match=message):
         run(text, limits=limits)
+
+
+def test_a_tensor_over_the_limit_is_refused_before_the_run():
+    text = (
+        f".pool data 8|.function|{shape(0, 1000)}{shape(1, 0)}lea_buffer data, 0, 0|dup|"
+        "tensor.unary f32, s0, s1, s1, abs"
+    )
+    with pytest.raises(FormatError, match=r"float32\[1000\] is over the memory limit"):
+        run(text, limits=Limits(memory=1000))
+
+
+@pytest.mark.parametrize(("offset", "expected"), [(4, 30), (8, 20), (9, 21), (16, 10), (17, 11)])
+def test_an_address_belongs_to_the_port_that_starts_nearest_before_it(offset, expected):
+    ports = "".join(f".input u8 [2] start={start}|" for start in (16, 8, 4))
+    code = f"lea_buffer output, 0, 0|lea_buffer input, 0, {offset}|ldind_u1|stind_i1"
+    inputs = (np.array([n, n + 1], np.uint8) for n in (10, 20, 30))
+    assert run(f"{ports}.output u8 []|{code}", *inputs)[0] == expected
 
 
 def test_a_program_may_use_all_of_its_steps():

@@ -1,3 +1,4 @@
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -156,6 +157,18 @@ def test_endless_recursion_is_reported():
     data = assembled(".input f32 [3, 4]", ".output f32 [3, 4]", *code)
     with pytest.raises(nnkiln.Error, match="calls in progress"):
         nnkiln.compile(data)
+
+
+def test_a_buffer_written_in_too_many_pieces_is_left_to_the_interpreter(monkeypatch):
+    def stores(*places):
+        lines = ((f"lea_buffer output, 0, {4 * n}", f"ldc_r4 {n}", "stind_r4") for n in places)
+        return assembled(".input f32 [3, 4]", ".output f32 [4]", *itertools.chain(*lines))
+
+    monkeypatch.setattr("nnkiln.targets.stackvm.lifting.contents._MOST_PIECES", 3)
+    check(stores(1, 2, 3, 1, 2, 3), X, [0, 1, 2, 3])
+    check(stores(0, 1, 2, 3), X, [0, 1, 2, 3], ["stackvm"])
+    with pytest.raises(nnkiln.UnsupportedError, match="in over 3 pieces"):
+        nnkiln.compile(stores(0, 1, 2, 3))
 
 
 def test_scalar_work_on_constants_is_lifted():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nnkiln import ExecutionError
+from nnkiln import FormatError
 from nnkiln.targets.machine import Options
 from nnkiln.targets.stackvm import MACHINE
 from support.stackvm_assembly import assembled, errors, run, shape
@@ -70,7 +70,7 @@ def test_every_fault_is_listed_in_order_and_stops_the_run():
     text = ".function|lea_gp 40, 0|ldc_r4 1|add|ldnull|ldind_i"
     offsets = [error.split(":")[0] for error in errors(text)]
     assert offsets == [f"function 0.0, offset {offset}" for offset in (0, 11, 13)]
-    with pytest.raises(ExecutionError, match=r"(?s)offset 0: lea_gp.*offset 11.*offset 13"):
+    with pytest.raises(FormatError, match=r"(?s)offset 0: lea_gp.*offset 11.*offset 13"):
         run(text)
 
 

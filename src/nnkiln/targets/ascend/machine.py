@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-from nnkiln.errors import FormatError, OptionError, UnsupportedError
+from nnkiln.errors import OptionError, UnsupportedError
 from nnkiln.formats.text import decoded
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.module import Module
@@ -18,7 +18,7 @@ from nnkiln.targets.ascend.pypto import is_pypto, read_program
 from nnkiln.targets.ascend.simulator.execution import run
 from nnkiln.targets.ascend.text import parse_program, show_program
 from nnkiln.targets.bytecode.faults import too_many_steps
-from nnkiln.targets.machine import Contents, Finding, Machine, Options, Written
+from nnkiln.targets.machine import Contents, Finding, Machine, Options, Written, refuse_errors
 
 
 def program_in(data: bytes, options: Options) -> Program:
@@ -38,9 +38,7 @@ def runnable(data: bytes, options: Options) -> Program:
 
     _refuse_pypto(data)
     program = program_in(data, options)
-    if errors := [each for each in verify(program, options.limits) if not each.is_warning]:
-        more = f"\n`nnkiln check` lists all {len(errors)} errors" if errors[1:] else ""
-        raise FormatError(f"{errors[0].place}: {errors[0].message}{more}")
+    refuse_errors(verify(program, options.limits))
     return lower(program)
 
 
@@ -63,15 +61,16 @@ def _parsed(data: bytes) -> Program:
 
 
 def _read(data: bytes, options: Options) -> Contents:
+    from nnkiln.targets.ascend.verifier import interface_findings
+
     _refuse_pypto(data)
     program = program_in(data, options)
+    refuse_errors(interface_findings(program))
     ranks = (program.ranks,) if program.ranks > 1 else ()
 
     def values(role: str) -> Iterator[Value]:
         for tensor in program.with_role(role):
             shape = (*ranks, *tensor.tile.shape)
-            if min(shape, default=0) < 0:
-                raise FormatError(f"the {role} {tensor.name!r} has the shape {list(shape)}")
             yield Value(TensorType(tensor.tile.dtype, shape, tensor.quantization), tensor.name)
 
     details = {

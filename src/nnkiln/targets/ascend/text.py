@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,7 +23,7 @@ from nnkiln.targets.ascend.opcodes import OPCODES, instruction
 from nnkiln.targets.ascend.program import Core, Instruction, Program, Task, Tensor
 from nnkiln.targets.ascend.tiles import DTYPE_NAMES, DTYPES, LAYOUTS, Tile
 from nnkiln.targets.bytecode.text import blocks, list_data, parse_data
-from nnkiln.targets.tokens import Line, lines_of, quoted, with_comment
+from nnkiln.targets.tokens import Line, bounded, lines_of, quoted, with_comment
 
 _ROLES = ("input", "output", "constant", "window", "workspace")
 _MEMORIES = {memory.lower(): memory for chip in CHIPS.values() for memory in chip.capacities}
@@ -203,9 +204,8 @@ def _parse_value(line: Line) -> Any:
 def _literal(token: str) -> Any:
     if token.lower() in ("true", "false"):
         return token.lower() == "true"
-    for number in (int, float):
-        try:
-            return number(token)
-        except ValueError:
-            continue
+    with contextlib.suppress(ValueError):
+        return bounded(int(token))
+    with contextlib.suppress(ValueError):
+        return float(token)
     return token

@@ -49,12 +49,7 @@ class _OverflowError(FormatError):
 
 def verify(program: Program, limits: Limits = Limits()) -> list[Finding]:  # noqa: B008 - frozen
     """A program with no finding can fail only with an `Error`."""
-    findings = [
-        finding
-        for tensor in program.tensors
-        for finding in _found(f"tensor {tensor.name!r}", _check_tensor, tensor, limits)
-    ]
-    findings = findings or _found("program", _check_program, program, limits)
+    findings = interface_findings(program) or _found("program", _check_program, program, limits)
     if findings:
         return findings
     verifier = _Verifier(program, limits)
@@ -62,6 +57,19 @@ def verify(program: Program, limits: Limits = Limits()) -> list[Finding]:  # noq
         where = f"{f'rank {task.rank}, ' if task.rank else ''}task {task.name!r}"
         findings += _found(where, verifier.check_task, task) or verifier.findings_in(task)
     return findings or _found("program", _check_memory_in_use, program, limits)
+
+
+def interface_findings(program: Program) -> list[Finding]:
+    """Of the tensors and the ranks, which is all that the inputs and outputs depend on."""
+    findings = [
+        finding
+        for tensor in program.tensors
+        for finding in _found(f"tensor {tensor.name!r}", _check_tensor, tensor)
+    ]
+    if not 1 <= program.ranks <= MOST_RANKS:
+        message = f"there may be 1 to {MOST_RANKS} ranks, not {program.ranks}"
+        findings.append(Finding("program", message))
+    return findings
 
 
 class Tensors:
@@ -111,11 +119,11 @@ def _found(where: str, check: Callable[..., None], *arguments: Any) -> list[Find
     return []
 
 
-def _check_tensor(tensor: Tensor, limits: Limits) -> None:
+def _check_tensor(tensor: Tensor) -> None:
     tile = tensor.tile
     if (tile.memory, tile.rank, tile.core) != ("GM", None, None):
         raise FormatError("a tensor is in GM, and names no rank or core")
-    _check_geometry(tile, limits, is_written=True)
+    _check_geometry(tile, is_written=True)
     if tensor.role == "constant" and len(tensor.data) != tile.end - tile.address:
         raise FormatError(f"it takes {tile.end - tile.address} bytes, but has {len(tensor.data)}")
     if quantization := tensor.quantization:
@@ -127,8 +135,8 @@ def _check_tensor(tensor: Tensor, limits: Limits) -> None:
 
 
 def _check_program(program: Program, limits: Limits) -> None:
-    if not 1 <= program.ranks <= MOST_RANKS:
-        raise FormatError(f"there may be 1 to {MOST_RANKS} ranks, not {program.ranks}")
+    for tensor in program.tensors:
+        _check_bytes(_bytes_as_array(tensor.tile), limits)
     if program.gm_bytes > (capacity := program.chip.capacities["GM"]):
         raise FormatError(f"the tensors need {program.gm_bytes} bytes of GM, which has {capacity}")
     _check_bytes(program.ranks * program.gm_bytes, limits)
@@ -233,7 +241,8 @@ class _Verifier:
             return
         if tile.memory not in self._chip.capacities:
             raise FormatError(f"{self._chip.name} has no {tile.memory}")
-        _check_geometry(tile, self._limits, is_written)
+        _check_geometry(tile, is_written)
+        _check_bytes(_bytes_as_array(tile), self._limits)
         if not tile.size:
             raise FormatError(f"an operand is empty: its shape is {list(tile.shape)}")
         if tile.rank is not None and not (
@@ -275,9 +284,7 @@ class _Verifier:
     def _sound_tiles(self, task: Task, memory: str) -> Iterator[tuple[int, Tile]]:
         for index, it in enumerate(task.instructions):
             for tile in (*it.outputs, *it.inputs):
-                if tile.memory == memory and not _found(
-                    "", _check_geometry, tile, self._limits, False
-                ):
+                if tile.memory == memory and not _found("", _check_geometry, tile, False):
                     yield index, tile
 
 
@@ -348,7 +355,12 @@ def _check_reach(it: Instruction, chip: Chip, kind: str, pipe: str) -> None:
             raise FormatError(f"{chip.name} has no path from {source} to {target}")
 
 
-def _check_geometry(tile: Tile, limits: Limits, is_written: bool) -> None:
+def _bytes_as_array(tile: Tile) -> int:
+    counts = (count or 1 for count, _ in split(tile.shape, tile.axes))
+    return math.prod(counts) * tile.dtype.itemsize
+
+
+def _check_geometry(tile: Tile, is_written: bool) -> None:
     if len(tile.shape) > _MOST_AXES:
         raise FormatError(f"a tile has at most {_MOST_AXES} axes, not {len(tile.shape)}")
     for name, values in (("shape", tile.shape), ("strides", tile.strides), ("room", tile.room)):
@@ -365,7 +377,6 @@ def _check_geometry(tile: Tile, limits: Limits, is_written: bool) -> None:
     steps = split(tile.shape, tile.axes)
     if any(stride >= _LARGEST for _, stride in steps):
         raise FormatError(f"the shape {list(tile.room or tile.shape)} is too large")
-    _check_bytes(math.prod(count or 1 for count, _ in steps) * tile.dtype.itemsize, limits)
     if is_written and tile.strides and tile.size:
         reach = 1
         for stride, count in sorted((stride, count) for count, stride in steps if count > 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,16 +41,13 @@ def buffer_address(
     """What `lea_buffer` pushes. `ports` has the addresses of the inputs, then of the outputs."""
     if location in _MODULE_POOLS:
         return start_of(pool_region(module, location)) + offset
-    first, own = 0, function.inputs
-    if location == "output":
-        first, own = len(function.inputs), function.outputs
-    elif location != "input":
+    if location not in function.starts:
         raise ExecutionError(f"StackVM code cannot address the location {location}")
-    before = [(port.start, index) for index, port in enumerate(own) if port.start <= offset]
+    before = bisect.bisect_left(function.starts[location], (offset + 1, 0))
     if not before:
         raise ExecutionError(f"no {location} starts at or before byte {offset} of its pool")
-    start, index = max(before)
-    return ports[first + index] + offset - start
+    start, index = function.starts[location][before - 1]
+    return ports[index] + offset - start
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -70,7 +71,7 @@ class Port:
         return DATATYPES[self.datatype]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Function:
     """Its code is `text_size` bytes at `entrypoint` in the module's `.text`."""
 
@@ -80,6 +81,15 @@ class Function:
     output_pool_size: int
     entrypoint: int
     text_size: int
+
+    @functools.cached_property
+    def starts(self) -> dict[str, list[tuple[int, int]]]:
+        """For each pool, the start of each port with its place among all ports, in rising order."""
+        sides = ("input", self.inputs, 0), ("output", self.outputs, len(self.inputs))
+        return {
+            pool: sorted((port.start, index) for index, port in enumerate(ports, first))
+            for pool, ports, first in sides
+        }
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +101,7 @@ class Section:
     padding: int | None = None  # before the body, where it is not what aligning the body gives
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Module:
     """`pools` lists (location, size), and `shared_pools` (module, size).
 
@@ -108,20 +118,31 @@ class Module:
 
     def section(self, name: str) -> bytes:
         """The body of a section, which is empty if there is none."""
-        for section in self.sections:
-            if section.name != name:
-                continue
-            if not section.flags & INSIDE_RDATA or name == ".rdata":
-                return section.body
-            start, size = section.window
-            return self.section(".rdata")[start : start + size]
-        return b""
+        if name not in self._bodies:
+            self._bodies[name] = self._body(name)
+        return self._bodies[name]
 
     def pool_size(self, location: str) -> int:
-        return dict(self.pools).get(location, 0)
+        return self._pool_sizes.get(location, 0)
 
     def code(self, function: Function) -> bytes:
-        return self.section(".text")[function.entrypoint :][: function.text_size]
+        return self.section(".text")[function.entrypoint : function.entrypoint + function.text_size]
+
+    def _body(self, name: str) -> bytes:
+        section = next((each for each in self.sections if each.name == name), Section(name))
+        if not section.flags & INSIDE_RDATA or name == ".rdata":
+            return section.body
+        start, size = section.window
+        return self.section(".rdata")[start : start + size]
+
+    # These are asked for each function or instruction, and a file may have any number of entries.
+    @functools.cached_property
+    def _bodies(self) -> dict[str, bytes]:
+        return {}
+
+    @functools.cached_property
+    def _pool_sizes(self) -> dict[str, int]:
+        return dict(self.pools)
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from nnkiln.ir.types import Array, Shape
 from nnkiln.limits import check_time
 from nnkiln.targets.bytecode import faults
 from nnkiln.targets.bytecode.text import show
-from nnkiln.targets.machine import Event, Options, Position
+from nnkiln.targets.machine import Event, Options, Position, refuse_errors
 from nnkiln.targets.stackvm import effects
 from nnkiln.targets.stackvm.addresses import (
     AddressMap,
@@ -42,7 +42,6 @@ from nnkiln.targets.stackvm.tensors import Setting, Window, remembering_plan
 from nnkiln.targets.stackvm.verifier import Key, function_name, verify
 from nnkiln.targets.tokens import with_comment
 
-_MOST_FAULTS_SHOWN = 10
 _TYPES = {INTEGER: int, REAL: np.float32}
 
 _Handler: TypeAlias = Callable[..., Event | None]
@@ -99,11 +98,7 @@ class Executable:
                 f"its pools have {needed:,} bytes, which is over the memory limit of "
                 f"{options.limits.memory:,}"
             )
-        findings = verify(self.model, decoded.code, self.dialect, self.plan, self.spare_bytes)
-        if errors := [f"{each.place}: {each.message}" for each in findings if not each.is_warning]:
-            if len(errors) > _MOST_FAULTS_SHOWN:
-                errors[_MOST_FAULTS_SHOWN:] = ["and more, which `nnkiln check` lists"]
-            raise ExecutionError("\n  ".join(errors))
+        refuse_errors(verify(self.model, decoded.code, self.dialect, self.plan, self.spare_bytes))
         self.constants = {
             pool_region(number, "rdata"): np.frombuffer(module.section(".rdata"), np.uint8)
             for number, module in enumerate(self.model.modules)

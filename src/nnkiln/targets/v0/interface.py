@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.module import Module, Signature
-from nnkiln.targets.machine import Contents, Options
+from nnkiln.targets.machine import Contents, Options, refuse_errors
 from nnkiln.targets.v0 import container, notes
-from nnkiln.targets.v0.verifier import refuse_errors, table_findings
+from nnkiln.targets.v0.verifier import table_findings
 
 _OBSTACLE = "V0 code is not lifted to a graph, so it runs only on the target 'v0'"
 

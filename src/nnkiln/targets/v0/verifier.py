@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nnkiln.errors import Error, FormatError
+from nnkiln.errors import Error
 from nnkiln.targets.machine import Finding, Options, Position
 from nnkiln.targets.v0 import container, notes
 from nnkiln.targets.v0.container import FREE, Emod, Function, Type
@@ -56,12 +56,6 @@ def verify(module: Emod) -> Verified:
                 findings.append(Finding(f"function {name}", str(error)))
         bodies.append(body)
     return Verified(bodies, findings)
-
-
-def refuse_errors(findings: Sequence[Finding]) -> None:
-    if errors := [finding for finding in findings if not finding.is_warning]:
-        others = f" (`nnkiln check` lists {len(errors) - 1} more)" if errors[1:] else ""
-        raise FormatError(f"{errors[0].place}: {errors[0].message}{others}")
 
 
 def table_findings(module: Emod) -> list[Finding]:

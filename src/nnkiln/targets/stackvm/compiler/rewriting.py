@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from nnkiln.errors import FormatError, UnsupportedError
-from nnkiln.targets.machine import Options, Written
+from nnkiln.errors import UnsupportedError
+from nnkiln.targets.machine import Options, Written, refuse_errors
 from nnkiln.targets.stackvm import container
 from nnkiln.targets.stackvm.compiler.linking import REGISTERS
 from nnkiln.targets.stackvm.compiler.translation import Translator
@@ -26,9 +26,7 @@ class _Report:
 
 def rewrite(data: bytes, reading: Options, writing: Options) -> Written:
     decoded, target = decode(data, reading.dialect), dialect_named(writing.dialect or NEWEST)
-    for finding in verify(decoded.model, decoded.code, decoded.dialect):
-        if not finding.is_warning:
-            raise FormatError(f"{finding.place}: {finding.message}")
+    refuse_errors(verify(decoded.model, decoded.code, decoded.dialect))
     if target == decoded.dialect:
         return Written(data)
     report = _Report([*_lacking_in_container(decoded, target)])

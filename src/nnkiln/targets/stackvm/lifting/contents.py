@@ -21,11 +21,15 @@ from nnkiln.targets.stackvm.tensors import Window
 
 # Tracing takes some 40 bytes for each element, so a wild window must not be traced.
 _MOST_TRACED = 1 << 24
+# Each access looks at all of them, so lifting would otherwise grow with the code's square.
+_MOST_PIECES = 1 << 13
 
 
 class _Piece(NamedTuple):
     window: Window
     value: Value
+    low: int
+    high: int
 
 
 @dataclass(slots=True)
@@ -36,9 +40,14 @@ class Contents:
     pieces: list[_Piece] = field(default_factory=list)  # the oldest first
 
     def write(self, window: Window, value: Value) -> None:
-        if window.size:
-            self.pieces = [old for old in self.pieces if not _covers(window, old.window)]
-            self.pieces.append(_Piece(window, value))
+        if not window.size:
+            return
+        start, end = _extent(window)
+        if window.is_dense:
+            self.pieces = [old for old in self.pieces if old.low < start or end < old.high]
+        if len(self.pieces) == _MOST_PIECES:
+            raise UnsupportedError(f"it writes one buffer in over {_MOST_PIECES:,} pieces")
+        self.pieces.append(_Piece(window, value, start, end))
 
     def read(self, window: Window) -> Value:
         pieces = self._under(window)
@@ -57,8 +66,7 @@ class Contents:
         start, end = _extent(window)
         found = []
         for piece in reversed(self.pieces):
-            low, high = _extent(piece.window)
-            if max(low, start) < min(high, end):
+            if piece.low < end and start < piece.high and start < end:
                 found.append(piece)
                 if _covers(piece.window, window):
                     break
