@@ -1,0 +1,22 @@
+"""PyPTO's program.json, which is only checked and listed."""
+
+import json
+
+from targets.ascend import test_pypto
+
+from fuzz.formats import _machines, _records, tile
+
+CASES, QUICK_CASES = 1_000, 10
+
+
+def seeds():
+    return [json.dumps(file).encode() for file in (test_pypto.two_stages(), test_pypto.product())]
+
+
+mutations = [lambda data, rng: _records.changed_json(data, rng, tile.WORDS).encode()]
+
+
+def exercise(data, rng):
+    """Its listing is a tile program, which can run."""
+    _machines.inspect("ascend", data)
+    return tile.exercise(_machines.listing("ascend", data).encode(), rng)
