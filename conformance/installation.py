@@ -1,7 +1,8 @@
 """Installs nnkiln into empty environments outside the checkout, and uses it there.
 
 Each interpreter gets one environment with a wheel of the working tree, and one with the last commit
-through `pip install git+file://...`. Neither has an extra.
+through `pip install git+file://...`. Neither has an extra. The first interpreter gets a third, with
+the wheel and the oldest version of each dependency that pyproject.toml allows.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -93,10 +95,10 @@ def use_commands(programs: Path, folder: Path) -> None:
     require(code.startswith(b"\x7fELF") and len(code) > report["flash_bytes"], "an object is built")
 
 
-def check(interpreter: str, requirement: str, checker: Path, folder: Path) -> None:
+def check(interpreter: str, requirements: list[str], checker: Path, folder: Path) -> None:
     call(interpreter, "-m", "venv", "venv", folder=folder)
     python = folder / "venv/bin/python"
-    call(python, "-m", "pip", "install", "--no-compile", requirement, folder=folder)
+    call(python, "-m", "pip", "install", "--no-compile", *requirements, folder=folder)
     call(python, "-c", IMPORT_EVERY_MODULE, folder=folder)
     call(python, "-m", "nnkiln.demo", folder=folder)
     use_commands(python.parent, folder)
@@ -104,10 +106,15 @@ def check(interpreter: str, requirement: str, checker: Path, folder: Path) -> No
     call(checker, "--strict", "--python-executable", python, "user.py", folder=folder)
 
 
+def oldest_dependencies() -> list[str]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return [each.partition(",")[0].replace(">=", "==") + ".*" for each in project["dependencies"]]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("interpreters", nargs="*", default=[sys.executable], metavar="PYTHON")
-    parser.add_argument("--source", choices=("wheel", "git"), help="only this one")
+    parser.add_argument("--source", choices=("wheel", "git", "oldest"), help="only this one")
     args = parser.parse_args()
 
     checker = Path(sys.executable).with_name("mypy")
@@ -116,16 +123,22 @@ def main() -> int:
         call(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, folder=Path(scratch))
         (wheel,) = Path(scratch).glob("*.whl")
         print(f"{wheel.name}: {wheel.stat().st_size:,} bytes")
-        sources = {"wheel": str(wheel), "git": f"git+{ROOT.as_uri()}"}
-        for interpreter in args.interpreters:
-            for source in [args.source] if args.source else sources:
-                try:
-                    with tempfile.TemporaryDirectory() as folder:
-                        check(interpreter, sources[source], checker, Path(folder))
-                    print(f"{interpreter}, {source}: passed", flush=True)
-                except (CheckError, OSError) as error:
-                    print(f"{interpreter}, {source}: FAILED: {error}", flush=True)
-                    failures += 1
+        sources = {
+            "wheel": [str(wheel)],
+            "git": [f"git+{ROOT.as_uri()}"],
+            "oldest": [str(wheel), *oldest_dependencies()],
+        }
+        cases = [(each, source) for each in args.interpreters for source in ("wheel", "git")]
+        for interpreter, source in [*cases, (args.interpreters[0], "oldest")]:
+            if args.source not in (None, source):
+                continue
+            try:
+                with tempfile.TemporaryDirectory() as folder:
+                    check(interpreter, sources[source], checker, Path(folder))
+                print(f"{interpreter}, {source}: passed", flush=True)
+            except (CheckError, OSError) as error:
+                print(f"{interpreter}, {source}: FAILED: {error}", flush=True)
+                failures += 1
     return 1 if failures else 0
 
 
