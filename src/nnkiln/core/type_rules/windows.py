@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from nnkiln.core.checks import (
@@ -85,7 +87,9 @@ def _window_counts(
     return tuple(counts)
 
 
-def _conv2d(
+def _convolution(
+    rank: int,
+    read_filter: Callable[[TensorType, Shape], tuple[Shape, int]],
     x: TensorType,
     weight: TensorType,
     bias: TensorType,
@@ -93,39 +97,28 @@ def _conv2d(
     weight_zp: int,
     **window: Any,
 ) -> TensorType:
-    _check_convolution(x, weight, bias, 4, input_zp, weight_zp)
-    filters, depth, channels = weight.shape[0], weight.shape[3], x.shape[3]
+    """`read_filter` checks the weight's shape, and gives the kernel and the result's channels."""
+    _check_convolution(x, weight, bias, rank, input_zp, weight_zp)
+    kernel, channels = read_filter(x, weight.shape)
+    return _biased(x, _window_counts(x, kernel, **window), channels, bias)
+
+
+def _grouped_filter(x: TensorType, weight: Shape) -> tuple[Shape, int]:
+    filters, depth, channels = weight[0], weight[3], x.shape[3]
     grouped = 0 < depth < channels and channels % depth == 0 and filters % (channels // depth) == 0
     if not grouped:
         _check_channels(x, depth)
-    return _biased(x, _window_counts(x, weight.shape[1:3], **window), filters, bias)
+    return weight[1:3], filters
 
 
-def _conv3d(
-    x: TensorType,
-    weight: TensorType,
-    bias: TensorType,
-    input_zp: int,
-    weight_zp: int,
-    **window: Any,
-) -> TensorType:
-    _check_convolution(x, weight, bias, 5, input_zp, weight_zp)
-    _check_channels(x, weight.shape[4])
-    return _biased(x, _window_counts(x, weight.shape[1:4], **window), weight.shape[0], bias)
+def _volume_filter(x: TensorType, weight: Shape) -> tuple[Shape, int]:
+    _check_channels(x, weight[4])
+    return weight[1:4], weight[0]
 
 
-def _depthwise_conv2d(
-    x: TensorType,
-    weight: TensorType,
-    bias: TensorType,
-    input_zp: int,
-    weight_zp: int,
-    **window: Any,
-) -> TensorType:
-    _check_convolution(x, weight, bias, 4, input_zp, weight_zp)
-    _check_channels(x, weight.shape[2])
-    channels = weight.shape[2] * weight.shape[3]
-    return _biased(x, _window_counts(x, weight.shape[:2], **window), channels, bias)
+def _depthwise_filter(x: TensorType, weight: Shape) -> tuple[Shape, int]:
+    _check_channels(x, weight[2])
+    return weight[:2], weight[2] * weight[3]
 
 
 def _transpose_conv2d(
@@ -189,9 +182,9 @@ def _avg_pool2d(x: TensorType, input_zp: int, output_zp: int, **window: Any) -> 
 
 
 RULES: dict[str, Rule] = {
-    "conv2d": _conv2d,
-    "conv3d": _conv3d,
-    "depthwise_conv2d": _depthwise_conv2d,
+    "conv2d": partial(_convolution, 4, _grouped_filter),
+    "conv3d": partial(_convolution, 5, _volume_filter),
+    "depthwise_conv2d": partial(_convolution, 4, _depthwise_filter),
     "transpose_conv2d": _transpose_conv2d,
     "matmul": _matmul,
     "avg_pool2d": _avg_pool2d,
