@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from graphlib import TopologicalSorter
 from typing import Any
 
 from nnkiln.ir.graph import Graph, Value
@@ -45,6 +46,19 @@ class Module:
         """Every graph once, the main one first."""
         entries = (signature.graph for signature in self.signatures.values())
         return reachable([self.graph, *entries, *self.unused_graphs])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each graph goes before its callers, so that pickle's recursion does not follow calls."""
+        callees = {
+            graph: [called for node in graph.nodes for called in node.subgraphs().values()]
+            for graph in self.graphs()
+        }
+        members = (getattr(self, member.name) for member in fields(self))
+        return _unpickled, (list(TopologicalSorter(callees).static_order()), *members)
+
+
+def _unpickled(_graphs: list[Graph], *members: Any) -> Module:
+    return Module(*members)
 
 
 def reachable(graphs: Iterable[Graph]) -> list[Graph]:
