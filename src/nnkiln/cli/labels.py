@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import csv
 import itertools
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nnkiln.cli.terminal import counted, note
@@ -17,7 +18,9 @@ from nnkiln.formats.plain_files import read_lines
 _NUMBERED = re.compile(r"""\{?\s*["']?(\d{1,9})["']?(?:\s*[:,;|=]\s*|[.)]?\s+)(\S.*?)\}?""")
 _QUOTED = re.compile(r"""(["'])(.*)\1""")
 _BACKGROUND = re.compile(r"[\W_]*(background|bg|dummy|\?+)[\W_]*", re.IGNORECASE)
-_PADDING = " \t\N{NO-BREAK SPACE},;"
+_PADDING = " \t,;"
+_WHOLE = re.compile(r"(\d{1,9})([.,]0+)?")
+_NAME_HEADING = re.compile(r"name|label", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,9 +30,15 @@ class Labels:
     path: Path
     names: dict[int, str]
     numbered: bool
+    _matched: dict[int, dict[int, str] | None] = field(default_factory=dict, repr=False)
 
     def for_classes(self, count: int) -> dict[int, str] | None:
         """The name of each class of an output with `count` scores, if the file can be for it."""
+        if count not in self._matched:  # so that a note is given once
+            self._matched[count] = self._match(count)
+        return self._matched[count]
+
+    def _match(self, count: int) -> dict[int, str] | None:
         names = list(self.names.values())
         first, last = min(self.names), max(self.names)
         has_gaps = last - first + 1 != len(names)
@@ -53,16 +62,41 @@ class Labels:
 
 
 def read_labels(path: Path) -> Labels:
-    lines = read_lines(path)
+    lines = [line.replace("\N{NO-BREAK SPACE}", " ") for line in read_lines(path)]
     if path.suffix.lower() == ".json":
         names, numbered = _from_json("\n".join(lines), path), True
     else:
+        tables = (_tabled(lines, separator) for separator in ",;\t")
+        by_number = next(filter(None, tables), None)
         lines = [line.strip(_PADDING) for line in lines]
-        by_number = _numbered(lines)
+        by_number = by_number or _numbered(lines)
         names, numbered = by_number or _listed(lines), bool(by_number)
     if not names:
         raise FormatError(f"{path}: holds no labels")
     return Labels(path, names, numbered)
+
+
+def _tabled(lines: Sequence[str], separator: str) -> dict[int, str]:
+    """Empty unless a column numbers the rows. Of several others, a heading chooses the names."""
+    try:
+        text = (f"{line}\n" for line in lines if line.strip(_PADDING))
+        rows = list(csv.reader(text, delimiter=separator, skipinitialspace=True))
+    except csv.Error:
+        return {}
+    if len(set(map(len, rows))) != 1 or len(rows) < 3:
+        return {}
+    columns = [[" ".join(cell.split()) for cell in column] for column in zip(*rows, strict=True)]
+    for numbering in columns:
+        numbers = [int(match[1]) for match in map(_WHOLE.fullmatch, numbering) if match]
+        has_heading = not _WHOLE.fullmatch(numbering[0])
+        if len(set(numbers)) != len(rows) - has_heading or min(numbers) > 1:
+            continue
+        others = [column for column in columns if column is not numbering and any(column[1:])]
+        headed = [column for column in others if has_heading and _NAME_HEADING.search(column[0])]
+        if headed or len(others) == 1:
+            names = map(_unquoted, (headed or others)[-1][has_heading:])
+            return dict(sorted(zip(numbers, names, strict=True)))
+    return {}
 
 
 def _numbered(lines: Sequence[str]) -> dict[int, str]:

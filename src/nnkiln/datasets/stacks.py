@@ -18,6 +18,7 @@ from nnkiln.errors import Error, FormatError, InputError
 from nnkiln.input_files.fitting import described, fitting_shape
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.types import Array, DType, Shape
+from nnkiln.sources import TELLING_BYTES, refuse_placeholder
 from nnkiln.wording import counted, shape_text
 
 # In Fortran order every sample is spread over the whole file. Each pass gathers this many bytes.
@@ -85,8 +86,10 @@ def stored_arrays(path: Path) -> dict[str, StoredArray]:
     """The arrays of a .npz by name, or that of a .npy under "". Only their headers are read."""
     with _damage_reported(path):
         with path.open("rb") as file:
-            if file.read(len(npy.MAGIC_PREFIX)) == npy.MAGIC_PREFIX:
-                return {"": _stored(path, None)}
+            start = file.read(TELLING_BYTES)
+        refuse_placeholder(start, f"{path}: the file")
+        if start.startswith(npy.MAGIC_PREFIX):
+            return {"": _stored(path, None)}
         if not zipfile.is_zipfile(path):
             raise FormatError(f"{path}: not a NumPy .npy or .npz file, or not a whole one")
         with zipfile.ZipFile(path) as archive:

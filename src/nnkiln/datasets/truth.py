@@ -6,6 +6,7 @@ import csv
 import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -23,6 +24,7 @@ from nnkiln.wording import counted, shape_text
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 _EXTENSION = re.compile(r"\.[a-z]\w*$", re.IGNORECASE)
 _FILE_HEADING = re.compile(r"file|path|image|sample|^id$", re.IGNORECASE)
+_CLASS_HEADING = re.compile(r"label|class|target|truth|category", re.IGNORECASE)
 _MOST_CLASSES = 2**31
 _MOST_NAMED = 5
 
@@ -149,8 +151,9 @@ def _from_rows(rows: list[list[str]], sample_names: Sequence[str]) -> tuple[list
 def _by_file(
     rows: list[list[str]], column: int, sample_names: Sequence[str]
 ) -> tuple[list[str], list[str]] | None:
-    """None unless this column names samples. The class is in the last of the other columns."""
-    class_column = -2 if column == len(rows[0]) - 1 else -1
+    """None unless this column names samples. The class is under its heading, or else last."""
+    others = [each for each in range(len(rows[0])) if each != column]
+    class_column = max(others, key=lambda c: (bool(_CLASS_HEADING.search(rows[0][c])), c))
     whole: dict[str, set[str]] = {}
     endings: dict[str, set[str]] = {}
     for row in rows:
@@ -181,8 +184,13 @@ def _by_file(
 
 def _endings(file: str) -> list[str]:
     """`a/b.png` and `b.png`, without regard to letter case or the kind of slash."""
-    parts = PurePosixPath(file.replace("\\", "/").casefold()).parts
+    parts = PurePosixPath(_folded(file).replace("\\", "/")).parts
     return ["/".join(parts[first:]) for first in range(len(parts))] or [""]
+
+
+def _folded(name: str) -> str:
+    """macOS spells the accents of file names apart from their letters."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _is_heading(first: str, rest: Sequence[str]) -> bool:
@@ -192,16 +200,16 @@ def _is_heading(first: str, rest: Sequence[str]) -> bool:
 def _numbered(
     classes: Sequence[str], known: Sequence[str], names: Mapping[int, str] | None, samples: Samples
 ) -> list[int]:
-    numbers = {name.casefold(): number for number, name in (names or {}).items()}
-    if all(name.casefold() in numbers for name in classes):
-        return [numbers[name.casefold()] for name in classes]
+    numbers = {_folded(name): number for number, name in (names or {}).items()}
+    if all(_folded(name) in numbers for name in classes):
+        return [numbers[_folded(name)] for name in classes]
     is_number = [bool(_NUMBER.fullmatch(name)) for name in classes]
     if all(is_number):
         return [_class_number(float(name.replace(",", "."))) for name in classes]
     if "" in classes:
         raise InputError(f"the class of sample {classes.index('')} is empty")
     if names:
-        unknown = next(name for name in classes if name.casefold() not in numbers)
+        unknown = next(name for name in classes if _folded(name) not in numbers)
         raise InputError(f"the class '{unknown}' is not among the labels")
     if sum(is_number) > len(classes) / 2:
         raise InputError(f"'{classes[is_number.index(False)]}' is not a number, like the others")

@@ -14,6 +14,7 @@ from nnkiln.formats.tflite.dialects import CIRCLE, TFLITE
 from nnkiln.formats.tflite.reader import read_module
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import Shape
+from nnkiln.sources import PLACEHOLDERS, TELLING_BYTES
 
 
 def _read_tosa(data: bytes, _: Path | None) -> Module:
@@ -72,14 +73,13 @@ _OTHER_FILES = {
     rb"\x93NUMPY": "a NumPy array",
     rb"\x89PNG|\xff\xd8\xff|GIF8|BM....\0\0\0\0|RIFF....WEBP|II\*\0|MM\0\*": "a picture",
     rb"RIFF....WAVE|fLaC|OggS": "a sound recording",
+    rb"PK\x03\x04.{26}[^/]*/data(\.pkl|/)": "a PyTorch model, which is a pickle; export it to ONNX",
     rb"(\0\0)?PK\x03\x04": "a zip archive; if it holds a model, unpack it first",
     rb"\x1f\x8b|\xfd7zXZ|BZh|.{257}ustar": "an archive; if it holds a model, unpack it first",
-    rb"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head)": "a web page; download the raw file",
+    **PLACEHOLDERS,
     rb"(\xef\xbb\xbf)?[\t\r\n -~]+\Z": "text",
     rb".{1,7}\Z": "too short to be a model",
 }
-_TELLING_BYTES = 512
 
 
 def read(data: bytes, model_path: Path | None = None) -> tuple[str, Module]:
@@ -97,7 +97,7 @@ def identify(data: bytes, others: Mapping[str, bytes] | None = None) -> str:
 
     `others` tells how the files begin of formats that the caller reads itself.
     """
-    start = data[:_TELLING_BYTES]
+    start = data[:TELLING_BYTES]
     known = {name: pattern for name, (pattern, _) in _READERS.items()} | dict(others or {})
     for name, pattern in known.items():
         if re.match(pattern, start, re.DOTALL):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nnkiln.errors import FormatError, within
 from nnkiln.formats.text import decoded
+from nnkiln.sources import refuse_placeholder
 
 
 def read_bytes(path: Path) -> bytes:
@@ -16,6 +17,7 @@ def read_bytes(path: Path) -> bytes:
         raise FormatError(f"{path}: {error.strerror}") from None
     if not data:
         raise FormatError(f"{path}: the file is empty")
+    refuse_placeholder(data, f"{path}: the file")
     return data
 
 

@@ -19,7 +19,7 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys((".npy", ".npz"), read_numpy),
     **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
     **dict.fromkeys((".bin", ".raw"), read_raw),
-    **dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp"), read_image),
+    **dict.fromkeys((".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp"), read_image),
     **dict.fromkeys((".tif", ".tiff", ".ppm", ".pgm"), read_image),
     **dict.fromkeys((".wav", ".flac"), read_audio),
 }

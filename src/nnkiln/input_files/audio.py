@@ -25,6 +25,8 @@ def read_audio(source: Source) -> Array:
     source.note(f"{counted(length, 'sample')} {treatment}", treatment)
     if channels > 1:
         source.note(f"{channels} channels averaged")
+    if (peak := np.abs(frames).max()) > 1:
+        source.note(f"its float samples reach {peak:g}, where full scale is 1", "over full scale")
     wanted = max(shape)
     if length != wanted:
         change = "cut" if length > wanted else "padded with silence"

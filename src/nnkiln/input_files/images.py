@@ -23,6 +23,7 @@ _CHANNEL_NAMES = {1: "grey", 3: "RGB", 4: "RGBA"}
 _LAYOUTS = ("NHWC", "NCHW", "NHW", "HWC", "CHW", "HW")
 _PIXELS = (0.0, 255.0)
 _UNIT = (0.0, 1.0)
+_OVER_WHITE = "transparent parts laid over white"
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,22 +99,26 @@ def _planes(image: Image.Image, channels: int, source: Source) -> list[Image.Ima
     """A float image from 0 to 255 for each channel."""
     if image.mode == "F" or image.mode.startswith("I"):
         grey = _deep_grey(image, source)
-        opaque = Image.new("F", image.size, 255)
-        return [grey, grey, grey, opaque][:channels]
+        is_clear = np.asarray(image) == image.info.get("transparency", -1)
+        if channels != 4 and is_clear.any():
+            source.note(_OVER_WHITE)
+            grey[is_clear] = 255
+        planes = [grey, grey, grey, np.where(is_clear, 0, 255)][:channels]
+        return [Image.fromarray(plane.astype(np.float32)) for plane in planes]
     image = image.convert("RGBA")
     if channels != 4 and np.asarray(image.getchannel("A")).min() < 255:
-        source.note("transparent parts laid over white")
+        source.note(_OVER_WHITE)
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return [plane.convert("F") for plane in image.convert(_MODES[channels]).split()]
 
 
-def _deep_grey(image: Image.Image, source: Source) -> Image.Image:
+def _deep_grey(image: Image.Image, source: Source) -> Array:
     """Pillow's own conversions would clip these modes at 255."""
     white = 1 if image.mode == "F" else 65535
     values = np.asarray(image, np.float64)
     if not np.all((values >= 0) & (values <= white)):
         raise FormatError(f"{source.path}: has pixels outside 0..{white}; save them as .npy")
-    return Image.fromarray((values * 255 / white).astype(np.float32))
+    return values * 255 / white
 
 
 def _default_range(source: Source) -> Range:

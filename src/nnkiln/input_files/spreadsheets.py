@@ -9,7 +9,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,7 @@ _SEPARATORS = ",;\t| "
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
 # Up to 18 digits always fit int64, which keeps them exact.
 _WHOLE_NUMBER = re.compile(r"[-+]?\d{1,18}")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z]+(/0)?[!?])|\"?sep=)")
 
 
@@ -32,6 +33,7 @@ _COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z]+(/0)?[!?])|\"?sep=)")
 class _Row:
     line: int
     cells: list[str]
+    separator: str
 
     @property
     def number_count(self) -> int:
@@ -72,7 +74,7 @@ def _rows(lines: Sequence[str], separator: str) -> list[_Row]:
         while cells and not cells[-1]:
             cells.pop()
         if cells and not _COMMENT.match(line):
-            rows.append(_Row(number, cells))
+            rows.append(_Row(number, cells, separator))
     return rows
 
 
@@ -87,7 +89,7 @@ def _readings(rows: list[_Row], first_line: int) -> Iterator[_Reading]:
     # pandas and R write row numbers under an empty heading.
     if headings and not rows[headings - 1].cells[0]:
         choices.append("skipped the first column, which has no heading")
-        body = [_Row(row.line, row.cells[1:]) for row in body]
+        body = [replace(row, cells=row.cells[1:]) for row in body]
     if any("," in cell for row in body for cell in row.cells):
         choices.append("commas read as decimal points")
     yield _array(body), choices
@@ -117,7 +119,23 @@ def _array(rows: Sequence[_Row]) -> Array:
                 f"line {row.line} has {counted(len(row.cells), 'value')}, "
                 f"but line {rows[0].line} has {len(rows[0].cells)}"
             )
+    _refuse_thousands(rows)
     return np.array([list(map(_number, row.cells)) for row in rows])
+
+
+def _refuse_thousands(rows: Sequence[_Row]) -> None:
+    """Whole numbers beside nothing but the likes of 3,000 are how spreadsheets group digits."""
+    cells = [(row, cell) for row in rows for cell in row.cells]
+    others = [(row, cell) for row, cell in cells if not _WHOLE_NUMBER.fullmatch(cell)]
+    if 0 < len(others) < len(cells) and all(_THOUSANDS.fullmatch(cell) for _, cell in others):
+        row, cell = others[0]
+        # Where points group digits, semicolons part the cells.
+        if "," in cell or row.separator == ";":
+            whole = cell.replace(",", "").replace(".", "")
+            raise ValueError(
+                f"line {row.line}: '{cell}' could be {whole} or a fraction; "
+                f"write {whole} or {cell}0"
+            )
 
 
 def _number(cell: str) -> float:
