@@ -111,7 +111,14 @@ def save(path: Path, arrays: Sequence[Array], names: Sequence[str]) -> None:
 
 
 def _fill(archive: zipfile.ZipFile, arrays: Sequence[Array], names: Sequence[str]) -> None:
-    for index, (array, name) in enumerate(zip(arrays, names, strict=True)):
+    for array, key in zip(arrays, member_names(names), strict=True):
+        with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+            np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def member_names(names: Sequence[str]) -> list[str]:
+    keys = []
+    for index, name in enumerate(names):
         key = name
         # A member's name becomes a path when the archive is unpacked.
         if not name or not name.isprintable() or ".." in name or name in names[:index]:
@@ -119,5 +126,5 @@ def _fill(archive: zipfile.ZipFile, arrays: Sequence[Array], names: Sequence[str
             while key in names:
                 key += "_"
             note(f"output '{name}' is saved as '{key}'")
-        with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-            np.lib.format.write_array(member, array, allow_pickle=False)
+        keys.append(key)
+    return keys

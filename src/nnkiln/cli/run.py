@@ -9,7 +9,7 @@ from nnkiln.cli import options, outputs
 from nnkiln.cli.inputs import add_preparation_options, preparation_of, read_inputs
 from nnkiln.cli.labels import read_labels
 from nnkiln.cli.terminal import print_json, say
-from nnkiln.errors import GraphError, InputError, UnsupportedError
+from nnkiln.errors import GraphError, InputError, OptionError, UnsupportedError
 
 EXAMPLE = "nnkiln run mobilenet.tflite cat.jpg --range -1,1 --labels labels.txt"
 
@@ -21,10 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         default=[],
         metavar="INPUT",
-        help="FILE or NAME=FILE: .npy, .npz, CSV, raw .bin, an image or WAV",
+        help="FILE or NAME=FILE: .npy, .npz, CSV, raw .bin, an image or WAV; or one FOLDER",
     )
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="OUT.npz", help="save the outputs, as they are stored"
+        "-o",
+        "--output",
+        type=Path,
+        metavar="OUT",
+        help="save the outputs, as they are stored: to an .npz, or for a FOLDER to a directory",
+    )
+    parser.add_argument(
+        "--ray",
+        action="store_true",
+        help="score a FOLDER on Ray Data: at RAY_ADDRESS, or else on a local cluster",
     )
     parser.add_argument("--labels", type=Path, metavar="FILE", help="the names of the classes")
     parser.add_argument(
@@ -45,6 +54,12 @@ def execute(args: argparse.Namespace) -> int:
     runs_own_code = model.code and model.code.target == options.target_for(model, args)
     if not runs_own_code and (blockers := model.blockers()):
         raise UnsupportedError(f"{model.name} cannot be run:", blockers)
+    if len(args.inputs) == 1 and args.inputs[0] and Path(args.inputs[0]).is_dir():
+        from nnkiln.cli import run_folder
+
+        return run_folder.execute(args, model, Path(args.inputs[0]))
+    if args.ray:
+        raise OptionError("--ray scores a folder of samples: nnkiln run MODEL FOLDER -o DIR --ray")
     if args.output:
         outputs.check_destination(args.output, len(model.outputs))
     labels = read_labels(args.labels) if args.labels else None

@@ -31,8 +31,11 @@ class Folder:
         return len(self.names)
 
     def __iter__(self) -> Iterator[Record]:
-        for name in self.names:
-            yield Record(name, self.root / name, (self.root / name,))
+        return (record_in(self.root, name) for name in self.names)
+
+
+def record_in(root: Path, name: str) -> Record:
+    return Record(name, root / name, (root / name,))
 
 
 def open_folder(root: Path, notes: Notes) -> Folder:
