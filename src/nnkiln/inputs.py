@@ -38,6 +38,12 @@ class TensorInfo:
         )
 
 
+def real_values(stored: Array, tensor: TensorInfo) -> Array:
+    if tensor.scale is None:
+        return stored.astype(np.float64) if is_float(stored.dtype) else stored
+    return (stored.astype(np.float64) - (tensor.zero_point or 0)) * tensor.scale
+
+
 def conform(given: object, info: TensorInfo) -> Array:
     """A fresh, aligned and contiguous array of the input's type, with the values of `given`."""
     try:

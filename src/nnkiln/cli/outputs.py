@@ -15,17 +15,12 @@ from nnkiln.cli.labels import Labels
 from nnkiln.cli.terminal import note, print_table, say, shape_text
 from nnkiln.errors import OptionError
 from nnkiln.formats.replacing import replacing
-from nnkiln.ir.types import Array, is_float
+from nnkiln.inputs import real_values
+from nnkiln.ir.types import Array
 
 Summary = dict[str, Any]
 
 _MOST_VALUES_LISTED = 16
-
-
-def real_values(stored: Array, tensor: TensorInfo) -> Array:
-    if tensor.scale is None:
-        return stored.astype(np.float64) if is_float(stored.dtype) else stored
-    return (stored.astype(np.float64) - (tensor.zero_point or 0)) * tensor.scale
 
 
 def summaries(

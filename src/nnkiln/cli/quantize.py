@@ -14,7 +14,6 @@ from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options
 from nnkiln.cli.convert import channels_last
 from nnkiln.cli.inputs import add_preparation_options, preparation_of
-from nnkiln.cli.outputs import real_values
 from nnkiln.cli.tensors import tensor_report, tensor_row
 from nnkiln.cli.terminal import counted, note, print_json, print_table, say
 from nnkiln.comparison.differences import Tally
@@ -24,6 +23,7 @@ from nnkiln.errors import OptionError, UnsupportedError, within
 from nnkiln.formats.replacing import replacing
 from nnkiln.input_files import check_rescaling
 from nnkiln.input_files.fitting import Preparation
+from nnkiln.inputs import real_values
 from nnkiln.ir.types import Shape
 from nnkiln.quantization import METHODS, SCHEMES, STEPS, Trial, quantize
 from nnkiln.seeded import seeded_inputs

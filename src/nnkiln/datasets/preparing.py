@@ -12,7 +12,7 @@ from nnkiln.errors import FormatError, InputError
 from nnkiln.input_files import check_rescaling, reader_for
 from nnkiln.input_files.arrays import names_in_archive
 from nnkiln.input_files.fitting import Listener, Preparation, Source, fit
-from nnkiln.inputs import TensorInfo
+from nnkiln.inputs import TensorInfo, real_values
 from nnkiln.ir.types import Array
 from nnkiln.wording import counted
 
@@ -41,7 +41,7 @@ def carry_over(array: Array, old: TensorInfo, source: Source, channels_last: boo
         array = next((x for x in turned if new.accepts(x.shape)), array)
     if (old.dtype, old.scale, old.zero_point) != (new.dtype, new.scale, new.zero_point):
         if old.scale is not None:
-            array = (array.astype(np.float64) - (old.zero_point or 0)) * old.scale
+            array = real_values(array, old)
         elif new.scale is not None and old.dtype != new.dtype:
             array = array.astype(np.float64)
     return _fitted(array, source)

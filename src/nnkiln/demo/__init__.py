@@ -10,10 +10,10 @@ import numpy as np
 
 from nnkiln import api
 from nnkiln.cli.inputs import read_inputs
-from nnkiln.cli.outputs import real_values
 from nnkiln.cli.terminal import duration_text, say
 from nnkiln.cli.timing import measure
 from nnkiln.input_files.fitting import Preparation
+from nnkiln.inputs import real_values
 
 MODEL = Path(__file__).with_name("digits.tflite")
 SAMPLE = Path(__file__).with_name("sample.png")
