@@ -14,7 +14,7 @@ import numpy as np
 
 from nnkiln import api, passes
 from nnkiln.cli.kernels import Purpose, purposes
-from nnkiln.cli.terminal import counted, duration_text, note, print_table, say, shape_text
+from nnkiln.cli.terminal import counted, duration_text, note, print_table, say
 from nnkiln.cores import usable_cores
 from nnkiln.errors import within
 from nnkiln.formats.replacing import replacing
@@ -28,6 +28,7 @@ from nnkiln.targets import native
 from nnkiln.targets.native import processors
 from nnkiln.targets.native.peak import PeakMeter
 from nnkiln.targets.native.profiling import Profiler
+from nnkiln.wording import shape_text
 
 Report = dict[str, Any]
 

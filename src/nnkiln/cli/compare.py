@@ -12,7 +12,7 @@ from nnkiln.api import Model
 from nnkiln.cli import options
 from nnkiln.cli.inputs import add_preparation_options
 from nnkiln.cli.labels import read_labels
-from nnkiln.cli.terminal import counted, note, print_json, print_table, say, shape_text
+from nnkiln.cli.terminal import counted, note, print_json, print_table, say
 from nnkiln.comparison import compare
 from nnkiln.comparison.report import Comparison, Difference, Layer
 from nnkiln.datasets import load_samples
@@ -20,6 +20,7 @@ from nnkiln.errors import OptionError
 from nnkiln.formats.replacing import replacing
 from nnkiln.ir.types import Shape
 from nnkiln.pipeline import TARGETS
+from nnkiln.wording import shape_text
 
 EXAMPLE = "nnkiln compare float.tflite int8.tflite photos/ --tolerance 0.1"
 

@@ -11,7 +11,7 @@ from typing import Any
 from nnkiln import api, files, formats, layers
 from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options
-from nnkiln.cli.terminal import counted, note, print_json, say, shape_text
+from nnkiln.cli.terminal import counted, note, print_json, say
 from nnkiln.comparison.differences import Tally
 from nnkiln.comparison.running import code_limits
 from nnkiln.compiled import as_tuple
@@ -21,6 +21,7 @@ from nnkiln.ir.types import Array, DType, is_float
 from nnkiln.layers import rewrites
 from nnkiln.seeded import seeded_inputs
 from nnkiln.targets.machine import Options
+from nnkiln.wording import shape_text
 
 EXAMPLE = "nnkiln convert network.circle network.tflite --optimize"
 

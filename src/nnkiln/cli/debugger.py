@@ -17,9 +17,10 @@ import numpy as np
 
 from nnkiln.api import TensorInfo
 from nnkiln.cli import outputs
-from nnkiln.cli.terminal import say, shape_text
+from nnkiln.cli.terminal import say
 from nnkiln.errors import Error, OptionError
 from nnkiln.targets.machine import Position, Process
+from nnkiln.wording import shape_text
 
 _MOST_PREVIEWED = 6
 _OFFSET = re.compile(r"[Ll@]?(\d{1,18})")

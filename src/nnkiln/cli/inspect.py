@@ -13,7 +13,7 @@ from nnkiln import api
 from nnkiln.api import Model, TensorInfo
 from nnkiln.cli import options, work
 from nnkiln.cli.tensors import tensor_row
-from nnkiln.cli.terminal import counted, note, print_json, print_table, say, shape_text
+from nnkiln.cli.terminal import counted, note, print_json, print_table, say
 from nnkiln.core.text import to_text
 from nnkiln.errors import OptionError, UnsupportedError
 from nnkiln.ir.graph import Node, Origin, Value
@@ -21,6 +21,7 @@ from nnkiln.ir.module import reachable
 from nnkiln.ir.types import UNKNOWN, Shape, TensorType
 from nnkiln.layers.lowering import Remainder, lower_stage
 from nnkiln.pipeline import STAGES
+from nnkiln.wording import shape_text
 
 EXAMPLE = "nnkiln inspect keywords.tflite"
 

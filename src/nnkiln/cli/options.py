@@ -13,11 +13,11 @@ from typing import Any
 
 from nnkiln import api
 from nnkiln.api import Executable, Limits, Model, TensorInfo
-from nnkiln.cli.terminal import shape_text
 from nnkiln.errors import OptionError
 from nnkiln.ir.types import Shape
 from nnkiln.limits import DEFAULTS, in_force
 from nnkiln.pipeline import TARGETS
+from nnkiln.wording import shape_text
 
 _LIMITED = {"depth": "calls in progress", "memory": "bytes in use", "steps": "instructions"}
 

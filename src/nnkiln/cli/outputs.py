@@ -12,11 +12,12 @@ import numpy as np
 
 from nnkiln.api import TensorInfo
 from nnkiln.cli.labels import Labels
-from nnkiln.cli.terminal import note, print_table, say, shape_text
+from nnkiln.cli.terminal import note, print_table, say
 from nnkiln.errors import OptionError
 from nnkiln.formats.replacing import replacing
 from nnkiln.inputs import real_values
 from nnkiln.ir.types import Array
+from nnkiln.wording import shape_text
 
 Summary = dict[str, Any]
 

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Sequence
 
 from nnkiln.wording import counted as counted
 from nnkiln.wording import printable as printable
-from nnkiln.wording import shape_text as shape_text
 
 # A pipe or a file has no edge to fold rows at.
 _UNLIMITED_WIDTH = 100_000

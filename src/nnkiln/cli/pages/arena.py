@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from nnkiln import api
 from nnkiln.cli.kernels import purposes
 from nnkiln.cli.pages.content import Arena, Buffer, Kernel, Outline, layer_id
-from nnkiln.cli.terminal import shape_text
 from nnkiln.compiled import Shapes
 from nnkiln.targets import native
 from nnkiln.targets.native import linking, processors
 from nnkiln.targets.native.planning import Action, Call, Observer
+from nnkiln.wording import shape_text
 
 
 def arena_of(

@@ -14,10 +14,11 @@ from nnkiln.cli.pages.arena import arena_of
 from nnkiln.cli.pages.content import Fact, Layer, Measure, Notice, Outline, Page, Subgraph, Tensor
 from nnkiln.cli.pages.document import render
 from nnkiln.cli.pages.outline import outline_of
-from nnkiln.cli.terminal import counted, shape_text
+from nnkiln.cli.terminal import counted
 from nnkiln.compiled import Shapes
 from nnkiln.errors import Error
 from nnkiln.layers.lowering import Remainder, lower_stage
+from nnkiln.wording import shape_text
 
 Report = dict[str, Any]
 
