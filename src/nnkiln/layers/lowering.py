@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from nnkiln import limits
 from nnkiln.core.builder import FOLDED_BYTES_PER_STORED, Builder
+from nnkiln.core.checks import ANY
 from nnkiln.errors import GraphError, LimitError, UnsupportedError
 from nnkiln.ir.graph import Graph, Node, Value, constant
 from nnkiln.ir.types import UNKNOWN, Array, DType, Shape, TensorType
@@ -93,7 +94,8 @@ def lower_stage(
     dtypes = source.dtypes or [value.dtype for value in graph.inputs]
     for value, dtype, shape in zip(graph.inputs, dtypes, shapes, strict=True):
         check_size(TensorType(dtype, shape), f"input {value.name!r}")
-        scope.values[value] = scope.builder.input(core_dtype(dtype), shape, value.name)
+        if ANY.includes(core_dtype(dtype)):  # Any other is a blocker, and its readers are skipped.
+            scope.values[value] = scope.builder.input(core_dtype(dtype), shape, value.name)
     for position, array in zip(source.needed, needed, strict=True):
         scope.values[graph.inputs[position]] = constant(array.copy())
     scope.pending.extend(node for node in graph.nodes if not found[node])

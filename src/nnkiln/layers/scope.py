@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -169,11 +170,7 @@ class Scope:
         if self.keeps_layers and (kept := self._kept(node)) is not None:
             return kept
         op = LAYER_OPS[table_key(node)]
-        roles = roles_of(node, op.operands)
-        counts = {len(types.results) for types in op.types}
-        repeats = any(name.endswith("...") for types in op.types for name in types.results)
-        if not node.outputs or (len(node.outputs) not in counts and not repeats):
-            raise GraphError(f"it has {len(node.outputs)} results, but gives {min(counts)}")
+        roles = checked_roles(node)
         operands = [None if x is ABSENT else self._operand(role, x) for role, x in roles]
         options = {name: next(iter(choices)) for name, choices in op.choices.items()} | dict(
             node.attrs
@@ -232,6 +229,17 @@ class Scope:
             self.values[declared] = result
 
 
+def checked_roles(node: Node) -> list[tuple[str, Value]]:
+    """Those of a layer op, which must have the right numbers of operands and results."""
+    op = LAYER_OPS[table_key(node)]
+    roles = roles_of(node, op.operands)
+    counts = {len(types.results) for types in op.types}
+    repeats = any(name.endswith("...") for types in op.types for name in types.results)
+    if not node.outputs or (len(node.outputs) not in counts and not repeats):
+        raise GraphError(f"it has {len(node.outputs)} results, but gives {min(counts)}")
+    return roles
+
+
 def roles_of(node: Node, operands: Sequence[str]) -> list[tuple[str, Value]]:
     """Each operand's role and value. A role with "?" may be absent, and "..." repeats the last."""
     roles = list(operands)
@@ -256,6 +264,8 @@ def check_size(tensor: TensorType, role: str) -> None:
         limits.refuse("rank", len(tensor.shape), f"the rank of the {role}")
     if size > _MOST_ELEMENTS:
         raise GraphError(f"the {role} is {tensor}, which has over {_MOST_ELEMENTS:,} elements")
+    if not size and math.prod(filter(None, tensor.shape)) > _MOST_ELEMENTS:
+        raise GraphError(f"the {role} is {tensor}, whose other sizes are too large to address")
     if size * tensor.dtype.itemsize > most.tensor_bytes:
         limits.refuse("tensor_bytes", tensor.nbytes, f"the bytes of the {role}, {tensor}")
 

@@ -6,6 +6,7 @@ The definitions come from the `onnx` package, which is imported only for such an
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from nnkiln.errors import FormatError, GraphError, UnsupportedError
@@ -15,6 +16,16 @@ from nnkiln.ir.graph import ABSENT, Graph, Node
 from nnkiln.layers.scope import STRUCTURAL_OPS, Scope, identity, structural
 
 OpSchema: TypeAlias = Any  # The stubs of `onnx` lack what a schema says of functions.
+
+# Each refuses an attribute of another kind.
+_ATTRIBUTE_GETTERS: dict[str, Callable[[Translation, str], object]] = {
+    "INT": Translation.integer,
+    "INTS": Translation.integers,
+    "FLOAT": Translation.real,
+    "FLOATS": Translation.reals,
+    "STRING": Translation.text,
+    "STRINGS": Translation.texts,
+}
 
 
 def enter_functions(graph: Graph) -> None:
@@ -84,11 +95,14 @@ def _checked_call(t: Translation, schema: OpSchema) -> bytes:
     outputs = [f"y{i}" if y.name else "" for i, y in enumerate(node.outputs)]
     call = onnx.helper.make_node(schema.name, inputs, outputs)
     for name in node.attrs.keys() & schema.attributes.keys():
-        kind: Any = int(schema.attributes[name].type)
-        value: Any = node.attrs[name]
-        if kind == onnx.AttributeProto.TENSOR:
-            value = onnx.numpy_helper.from_array(attribute_array(value))
-        call.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind))
+        kind = schema.attributes[name].type
+        if kind.name == "TENSOR":
+            value: Any = onnx.numpy_helper.from_array(attribute_array(node.attrs[name]))
+        elif kind.name in _ATTRIBUTE_GETTERS:
+            value = _ATTRIBUTE_GETTERS[kind.name](t, name)
+        else:
+            raise UnsupportedError(f"with the attribute {name}")
+        call.attribute.append(onnx.helper.make_attribute(name, value, attr_type=kind.value))
     context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": t.opset}
     onnx.checker.check_node(call, context)

@@ -12,7 +12,7 @@ import numpy as np
 
 from nnkiln import limits
 from nnkiln.core.builder import spend_on_constant
-from nnkiln.errors import FormatError, within
+from nnkiln.errors import FormatError, UnsupportedError, within
 from nnkiln.formats.onnx import schema
 from nnkiln.formats.onnx.protobuf import Message
 from nnkiln.ir.sizes import ceil_div
@@ -34,6 +34,14 @@ def element_type(code: int) -> DType:
     return np.dtype(name)
 
 
+def _stored_type(code: int) -> DType:
+    """The lowering holds a complex number as an integer, and ONNX's operators cannot tell."""
+    if (dtype := element_type(code)).kind == "c":
+        blocker = f"tensors of the type {dtype.name}"
+        raise UnsupportedError("the model needs what nnkiln does not support:", [blocker])
+    return dtype
+
+
 def declared_type(value_info: Message) -> TensorType:
     """A free axis gets the size 1, since the file suggests none."""
     kind = value_info.message("type", schema.TYPE)
@@ -43,7 +51,7 @@ def declared_type(value_info: Message) -> TensorType:
     dims = tensor.message("shape", schema.SHAPE).messages("dim", schema.DIMENSION)
     sizes = [dim.integer("dim_value") if dim.has("dim_value") else -1 for dim in dims]
     return TensorType(
-        element_type(code) if (code := tensor.integer("elem_type")) else UNKNOWN,
+        _stored_type(code) if (code := tensor.integer("elem_type")) else UNKNOWN,
         tuple(1 if size < 0 else size for size in sizes),
         free_axes=tuple(axis for axis, size in enumerate(sizes) if size < 0),
         unknown_rank=not tensor.has("shape"),
@@ -55,7 +63,7 @@ def declared_type(value_info: Message) -> TensorType:
 def stored_array(tensor: Message, model_path: Path | None) -> Array:
     """Data in other files is read from the folder of `model_path`, and nowhere else."""
     with within(f"tensor {tensor.string('name')!r}"):
-        dtype = element_type(tensor.integer("data_type"))
+        dtype = _stored_type(tensor.integer("data_type"))
         shape = _shape(tensor, dtype)
         if dtype.hasobject:
             return np.broadcast_to(np.array("", object), shape)

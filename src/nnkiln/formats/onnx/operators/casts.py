@@ -72,7 +72,7 @@ def _check_held(side: str, dtype: DType) -> None:
 
 
 def _converted(t: Translation, x: Value, dtype: DType) -> Value:
-    if "c" in (dtype.kind, _declared_type(t, 0, x).kind):
+    if dtype.kind == "c":
         raise GraphError("complex numbers cannot be cast")
     if x.data is not None and not ANY.includes(x.dtype):
         x = constant(x.data.astype(FLOAT32))
