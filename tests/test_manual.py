@@ -1,7 +1,6 @@
 """Every page and every `--help`, followed as a new user would. The tutorial has its own test."""
 
 import ast
-import importlib.util
 import io
 import re
 import shlex
@@ -102,12 +101,13 @@ def check_apt(words):
 
 
 def check_script(words):
+    script = ROOT / words[0]
     if words[0] == "-m":
-        assert (ROOT / words[1]).is_dir() or importlib.util.find_spec(words[1])
-        return
+        package = words[1].replace(".", "/")
+        script = ROOT / ("src" if package.startswith("nnkiln") else "") / package / "__main__.py"
+    assert script.exists()
     for option in (word for word in words if word.startswith("--")):
-        assert f'"{option}"' in text_of(words[0])
-    assert (ROOT / words[0]).exists()
+        assert f'"{option}"' in script.read_text()
 
 
 def check_activation(words):
@@ -190,6 +190,12 @@ def test_a_wrong_or_unchecked_block_fails(text, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES)
+def test_no_block_escapes_by_being_indented(page):
+    starts = re.findall(r"\n\n {4}.*|\n *(?:```|~~~).*", prose_of(text_of(page)))
+    assert [line for line in starts if "─" not in line] == []  # A drawing has nothing to run.
+
+
+@pytest.mark.parametrize("page", PAGES)
 def test_commands_in_the_prose_exist(page):
     for span in re.findall(r"`([^`]+)`", prose_of(text_of(page))):
         program, *words = span.split()
@@ -216,6 +222,10 @@ def test_the_lists_are_complete():
         assert f"(docs/{page.name}" in text_of("README.md")
     for command in COMMANDS:
         assert f"[`nnkiln {command} " in text_of("docs/command-line.md")
+    for target in targets():
+        if target.startswith(("benchmark", "conformance")):
+            index = "benchmarks" if target.startswith("benchmark") else "conformance"
+            assert f"`make {target}`" in text_of(f"{index}/README.md")
 
 
 @pytest.mark.parametrize("command", ["", *COMMANDS])
