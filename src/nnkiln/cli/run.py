@@ -9,6 +9,7 @@ from nnkiln.cli import options, outputs
 from nnkiln.cli.inputs import add_preparation_options, preparation_of, read_inputs
 from nnkiln.cli.labels import read_labels
 from nnkiln.cli.terminal import print_json, say
+from nnkiln.compiled import as_tuple
 from nnkiln.errors import GraphError, InputError, OptionError, UnsupportedError
 
 EXAMPLE = "nnkiln run mobilenet.tflite cat.jpg --range -1,1 --labels labels.txt"
@@ -73,7 +74,7 @@ def execute(args: argparse.Namespace) -> int:
         if wanted := options.sizes_wanted(tensors):
             error.args = (f"{error}\nto resize an image or audio, give numbers in {wanted}",)
         raise
-    results = returned if isinstance(returned, tuple) else (returned,)
+    results = as_tuple(returned)
 
     summaries = outputs.summaries(results, model.outputs, labels, args.top)
     if args.output:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from nnkiln.compiled import as_tuple
 from nnkiln.datasets.folders import record_in
 from nnkiln.datasets.preparing import prepare
 from nnkiln.errors import Error
@@ -39,4 +40,4 @@ class Scorer:
             returned = self.run(*arrays)
         except Error as error:
             return Scored(name, error, choices)
-        return Scored(name, returned if isinstance(returned, tuple) else (returned,), choices)
+        return Scored(name, as_tuple(returned), choices)
