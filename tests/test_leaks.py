@@ -14,23 +14,30 @@ from nnkiln.targets.native import compile_graph
 from nnkiln.targets.native.runtime import loader
 from support import endurance
 from support.endurance import compile_and_drop, growth, mixed_calls, numbered_layer
+from support.forking import in_child
 
 pytestmark = pytest.mark.skipif(not endurance.can_measure(), reason="it takes Linux with glibc")
 
 
-def assert_flat(grown, most_bytes):
-    assert grown.heap_bytes < most_bytes
-    assert grown.python_blocks < 1000
-    assert grown.mappings <= 2
-    assert max(grown.descriptors, grown.threads) <= 0
+def assert_flat(action, warming, measured, most_bytes):
+    """In a child, where the threads of other libraries add nothing."""
+
+    def child():
+        grown = growth(action, range(warming), range(measured))
+        assert grown.heap_bytes < most_bytes, grown
+        assert grown.python_blocks < 1000, grown
+        assert grown.mappings <= 2, grown
+        assert max(grown.descriptors, grown.threads) <= 0, grown
+
+    assert in_child(child) == 0
 
 
 def test_calls_hold_on_to_nothing():
-    assert_flat(growth(mixed_calls(), range(80), range(8000)), 16_000)
+    assert_flat(mixed_calls(), 80, 8000, 16_000)
 
 
 def test_models_that_are_dropped_leave_little():
-    assert_flat(growth(compile_and_drop, range(12), range(12)), 200_000)
+    assert_flat(compile_and_drop, 12, 12, 200_000)
 
 
 def test_starts_from_the_cache_leave_nothing(monkeypatch, tmp_path):
@@ -41,7 +48,7 @@ def test_starts_from_the_cache_leave_nothing(monkeypatch, tmp_path):
     def start(_):
         assert np.array_equal(nnkiln.compile(data)(x), y)
 
-    assert_flat(growth(start, range(20), range(96)), 200_000)
+    assert_flat(start, 20, 96, 200_000)
 
 
 def test_code_outlives_its_linker():

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
+from onnx.numpy_helper import from_array
 
 import nnkiln
-from support import onnx_models
 from support.tflite_models import Operator, Subgraph, Tensor, const, model
 
 
@@ -68,9 +68,13 @@ def growth(action, warming, measured):
 
 def lookup_model(table):
     """Rows of the table, for any count of indices. One that is out of range fails the run."""
-    nodes = [helper.make_node("Gather", ["w", "i"], ["y"])]
-    built = onnx_models.model(nodes, {"i": np.int64([0])}, ["y"], {"w": table})
-    return onnx_models.with_shapes(built, i=["n"], y=None).SerializeToString()
+    # Not through `onnx_models`: ONNX Runtime starts threads some seconds after its import.
+    indices = helper.make_tensor_value_info("i", TensorProto.INT64, ["n"])
+    rows = helper.make_tensor_value_info("y", TensorProto.FLOAT, None)
+    nodes, stored = [helper.make_node("Gather", ["w", "i"], ["y"])], from_array(table, "w")
+    graph = helper.make_graph(nodes, "lookup", [indices], [rows], [stored])
+    opsets = [helper.make_opsetid("", 22)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 
 def counter_model(size):

@@ -1,6 +1,8 @@
 """The generated function through which Python enters a model."""
 
+import ctypes
 import gc
+import mmap
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,9 @@ from nnkiln.core.text import from_text
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import FLOAT32, INT8
 from nnkiln.targets.native import compile_graph
+from nnkiln.targets.native.code import compiler
 from nnkiln.targets.native.runtime.entry import entry_code
+from support.forking import in_child
 from support.random_layers import RandomLayers
 
 DIVISION = from_text("""graph main(%a: int64[2,3], %b: int64[]) {
@@ -86,3 +90,29 @@ def test_a_program_outlives_the_cached_entry():
     gc.collect()
     assert entry() is not None
     assert call(A, B)[0].tolist() == (A // 2).tolist()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux maps memory")
+def test_code_links_where_the_free_addresses_are_gigabytes_apart(monkeypatch):
+    monkeypatch.setattr(compiler, "_LEAST_BATCH_CHARACTERS", 1)  # An object for each kernel.
+    random = RandomLayers(1)
+    graph = random.b.graph(random.residual(random.input(INT8, (1, 60, 60, 32))))
+    (expected,) = evaluate(graph, random.arrays)
+    c, size, page = ctypes.CDLL(None), ctypes.c_size_t, mmap.PAGESIZE
+    c.mmap.restype = size
+
+    def reserve(length):
+        return c.mmap(None, size(length), 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, size(0))
+
+    def child():
+        wall = reserve(100 << 32)
+        assert wall != size(-1).value
+        while reserve(page) > wall:
+            pass
+        for hole in range(1, 100):
+            c.munmap(size(wall + (hole << 32)), size((1 + hole % 3) * page))
+        np.testing.assert_array_equal(
+            compile_graph(graph, threads=2).call(*random.arrays), expected
+        )
+
+    assert in_child(child) == 0

@@ -60,5 +60,9 @@ def load_all(
 
 @lru_cache(maxsize=1)
 def _linker(generation: int) -> Any:
-    """A library keeps its linker alive."""
-    return llvm.create_lljit_compiler(target_machine(host_machine()))
+    """A library keeps its linker alive.
+
+    JITLink maps an object in one piece. The older linker maps code and constants apart, and aborts
+    if they land more than 2 GiB from each other.
+    """
+    return llvm.create_lljit_compiler(target_machine(host_machine()), use_jit_link=True)
