@@ -131,6 +131,8 @@ def _obstacle(node: Node, dtype: DType) -> str | None:
     rule = RULES.get(node.op)
     if not rule or dtype not in rule.dtypes:
         return f"it has no {dtype.name} kernel"
+    if rule.product and {node.inputs[rule.product.input].dtype, node.output.dtype} != {FLOAT32}:
+        return "its input and its result are not both float32"
     if (activation := node.attrs.get("fused_activation_function", "NONE")) not in FUSED_CLAMPS:
         return f"integer kernels lack the fused {activation}"
     if node.attrs.get("weights_format", "DEFAULT") != "DEFAULT":

@@ -7,13 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.compiled import Shapes
-from nnkiln.errors import UnsupportedError, naming
+from nnkiln.errors import UnsupportedError, naming, within
 from nnkiln.ir.graph import Graph, Node, Value, constant
+from nnkiln.ir.module import Module
 from nnkiln.ir.types import FLOAT32, INT8, INT32, is_integer
 from nnkiln.layers import rewrites
 from nnkiln.layers.products.transposed import mediapipe_options
 from nnkiln.layers.rewrites.editing import Editor, Rules, map_graphs
 from nnkiln.layers.rewrites.inference import infer
+from nnkiln.layers.scope import checked_roles
+from nnkiln.layers.table import LAYER_OPS, table_key
 from nnkiln.model import Model
 from nnkiln.probing import as_layers
 from nnkiln.quantization.rewriting import entry_graph, integer_activation
@@ -36,6 +39,7 @@ def float_layers(model: Model, shapes: Shapes | None = None) -> Model:
     ]
     layers = as_layers(model, shapes)
     with naming(model.name):
+        _check_counts(layers.module)
         module = map_graphs(layers.module, _with_plain_weights)
         if held := integer_activation(entry_graph(replace(layers, module=module))):
             raise UnsupportedError(
@@ -46,6 +50,14 @@ def float_layers(model: Model, shapes: Shapes | None = None) -> Model:
             notes.append("some weights were integers already; the float model would do better")
         module = rewrites.optimize(rewrites.for_tflite(module))
     return replace(layers, module=module, notes=tuple(notes))
+
+
+def _check_counts(module: Module) -> None:
+    """The rules go by operands' positions, even in a layer that cannot be lowered."""
+    for node in (node for graph in module.graphs() for node in graph.nodes):
+        if table_key(node) in LAYER_OPS:
+            with within(node.place):
+                checked_roles(node)
 
 
 def _with_plain_weights(graph: Graph, is_called: bool) -> Graph:
@@ -90,7 +102,8 @@ def _as_float32(x: Value) -> Value:
     shape = [-1 if axis == quantization.axis else 1 for axis in range(len(x.shape))]
     scales = np.reshape(quantization.scales, shape if quantization.per_channel else ())
     # Hybrid kernels read uint8 weights as int8, and ignore zero points.
-    return constant(x.data.view(INT8) * scales, FLOAT32, x.name)
+    with np.errstate(over="ignore", invalid="ignore"):  # What is not finite stays float.
+        return constant(x.data.view(INT8) * scales, FLOAT32, x.name)
 
 
 def _product(edit: Editor, node: Node, factor: Value) -> Value | None:

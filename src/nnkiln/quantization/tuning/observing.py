@@ -76,13 +76,14 @@ class Survey:
 
 def survey(probe: Probe, samples: Samples, logits: Sequence[Value]) -> Survey:
     """Peaks are taken of the `logits`. A NaN is an error, but an infinity may be a mask."""
-    extents = {x: np.zeros((2, x.shape[-1] if x.shape else 1), np.float32) for x in probe.tensors}
-    peaks = {x: math.inf for x in logits if x in extents}
+    extents: dict[Value, Array] = {}
+    peaks = dict.fromkeys(set(logits).intersection(probe.tensors), math.inf)
     held, infinite = list[Sample](), dict[Value, str]()
     rng, count = np.random.default_rng(0), 0
     for count, sample in enumerate(samples.passing("calibrating"), 1):
         _require_finite(sample, samples.inputs)
         arrays = probe(sample)
+        extents = extents or {x: _no_extents(arrays[x]) for x in probe.tensors}
         for x, (lows, highs) in extents.items():
             _extend(lows, highs, arrays[x])
             if not np.isfinite(extents[x]).all():
@@ -114,6 +115,11 @@ def _require_finite(sample: Sample, inputs: Sequence[TensorInfo]) -> None:
     for array, tensor in zip(sample.arrays, inputs, strict=True):
         if not np.isfinite(array).all():
             raise InputError(f"{sample.name} holds a NaN or an infinity for input '{tensor.name}'")
+
+
+def _no_extents(array: Array) -> Array:
+    """The channels are those of a result, since a file may declare any shape."""
+    return np.zeros((2, array.shape[-1] if array.ndim and array.size else 1), np.float32)
 
 
 def _extend(lows: Array, highs: Array, array: Array) -> None:
