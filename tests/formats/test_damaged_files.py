@@ -170,3 +170,13 @@ def test_many_tables_that_share_one_long_vector():
         struct.pack_into("<I", data, entry, main.Tensors(0)._tab.Pos - entry)
     with pytest.raises(nnkiln.FormatError, match="tables overlap"):
         nnkiln.load(data)
+
+
+@pytest.mark.parametrize("extension", ["kmodel", "emod"])
+@pytest.mark.parametrize(("scale", "zero_point"), [(np.inf, 0), (np.nan, 0), (-1, 0), (1, 128)])
+def test_a_scale_that_could_not_be_read_back_is_not_written(extension, scale, zero_point, tmp_path):
+    x, y = (Tensor("int8", (2,), scale, zero_point, name=name) for name in "xy")
+    source = nnkiln.load(one_operator("RESHAPE", [x, const([2], "int32")], y))
+    with pytest.raises(nnkiln.GraphError, match=r"zero points of 'x' do not suit int8\[2\]"):
+        source.save(tmp_path / f"model.{extension}")
+    assert not list(tmp_path.iterdir())

@@ -22,6 +22,10 @@ def dumped(note: object) -> str:
 def tensor_note(value: Value) -> dict[str, Any]:
     note: dict[str, Any] = {"name": value.name, "dtype": value.dtype.name, "shape": value.shape}
     if steps := value.type.quantization:
+        if not _suits(steps, value.type):
+            raise GraphError(
+                f"the scales and zero points of {value.name!r} do not suit {value.type}"
+            )
         note["quantization"] = (
             [*map(float, steps.scales)],
             [*map(int, steps.zero_points)],
@@ -65,12 +69,16 @@ def _quantization(noted: TensorType, scales: Any, zero_points: Any, axis: Any) -
         tuple(exactly(int, each) for each in zero_points),
         exactly(int, axis),
     )
-    count = noted.shape[axis] if steps.per_channel else 1
-    least, most = limits(noted.dtype) if is_integer(noted.dtype) else (-math.inf, math.inf)
-    if (
-        not len(steps.scales) == len(steps.zero_points) == count
-        or not all(0 <= scale < math.inf for scale in steps.scales)
-        or not all(least <= zero_point <= most for zero_point in steps.zero_points)
-    ):
+    if not _suits(steps, noted):
         raise ValueError(f"the scales and zero points do not suit {noted}")
     return steps
+
+
+def _suits(steps: Quantization, tensor: TensorType) -> bool:
+    count = tensor.shape[steps.axis] if steps.per_channel else 1
+    least, most = limits(tensor.dtype) if is_integer(tensor.dtype) else (-math.inf, math.inf)
+    return (
+        len(steps.scales) == len(steps.zero_points) == count
+        and all(0 <= scale < math.inf for scale in steps.scales)
+        and all(least <= zero_point <= most for zero_point in steps.zero_points)
+    )
