@@ -95,9 +95,11 @@ class StoredCode:
         self._run = self._code.machine.program(self._code.data, replace(self._options, kept=kept))
 
     def for_shapes(self, shapes: Sequence[Shape]) -> Step:
-        inputs = self._stage.graph.inputs
-        types = [TensorType(x.dtype, shape) for x, shape in zip(inputs, shapes, strict=True)]
-        return Step(self._stage, checked(lambda arrays: self._run(arrays), types), None)
+        """Like any step it is given the core's types, but the code takes the file's own."""
+        dtypes = [x.dtype for x in self._stage.graph.inputs]
+        types = list(map(TensorType, map(core_dtype, dtypes), shapes))
+        program = checked(lambda arrays: self._run([*map(held_as, arrays, dtypes)]), types)
+        return Step(self._stage, program, None)
 
 
 def caller(model: Graph, first: Step, state: State) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import constant
 from nnkiln.ir.module import Module
 from nnkiln.ir.types import FLOAT32
+from nnkiln.targets.ascend.tiles import DTYPES
 from nnkiln.targets.machines import TARGET_OF
 from support.tflite_models import Operator, Tensor, model
 
@@ -89,6 +90,22 @@ def test_a_file_keeps_the_names_and_scales(format, tmp_path):
     source.save(tmp_path / f"digits.{format}")
     result = nnkiln.load(tmp_path / f"digits.{format}")
     assert (result.format, result.inputs, result.outputs) == (format, source.inputs, source.outputs)
+
+
+@pytest.mark.parametrize("word", DTYPES)
+def test_a_tile_program_takes_and_gives_each_of_its_types(word):
+    text = f"""
+    .chip 950
+    .input x GM(0, {word}[4])
+    .output y GM(512, {word}[4])
+    .task copy aiv0
+        UB_COPY_IN UB(0, {word}[4]) <- GM(0, {word}[4])
+        BAR_ALL
+        UB_COPY_OUT GM(512, {word}[4]) <- UB(0, {word}[4])
+    """
+    x = np.array([1.0, 2.0, 4.0, 1.0]).astype(DTYPES[word])
+    y = nnkiln.compile(text.encode(), target="ascend")(x)
+    assert (y.dtype, y.tobytes()) == (x.dtype, x.tobytes())
 
 
 def test_code_that_is_no_graph_runs_nowhere_else(tmp_path):
