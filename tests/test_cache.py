@@ -36,7 +36,7 @@ print(*sys.modules)
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NNKILN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(nnkiln, "_IMPORTED_AT", np.inf)  # Someone may be editing the source.
+    monkeypatch.setattr("nnkiln.started.IMPORTED_AT", np.inf)  # Someone may be editing the source.
     return tmp_path / "cache"
 
 
@@ -377,7 +377,7 @@ def test_nothing_is_kept_after_an_upgrade_under_the_process(path, cache, monkeyp
     monkeypatch.setattr(keys, "_toolchain", functools.cache(keys._toolchain.__wrapped__))
     if is_hashed:
         assert keys._toolchain()
-    monkeypatch.setattr(nnkiln, "_IMPORTED_AT", module.stat().st_ctime - 1)
+    monkeypatch.setattr("nnkiln.started.IMPORTED_AT", module.stat().st_ctime - 1)
     assert_multiplies(nnkiln.compile(path))
     assert not cache.exists()
 

@@ -84,7 +84,7 @@ def test_a_caller_with_traps_gets_infinity_and_lives():
 def test_a_process_that_starts_in_an_odd_mode_caches_the_same_bytes(tmp_path):
     script = """
 import ctypes, importlib.resources, sys, numpy, nnkiln
-nnkiln._IMPORTED_AT = numpy.inf
+nnkiln.started.IMPORTED_AT = numpy.inf
 ctypes.CDLL("libm.so.6").fesetround(int(sys.argv[1]))
 nnkiln.compile(importlib.resources.files("nnkiln") / "demo/digits.tflite")
 """

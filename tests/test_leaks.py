@@ -42,7 +42,7 @@ def test_models_that_are_dropped_leave_little():
 
 def test_starts_from_the_cache_leave_nothing(monkeypatch, tmp_path):
     monkeypatch.setenv("NNKILN_CACHE", str(tmp_path))
-    monkeypatch.setattr(nnkiln, "_IMPORTED_AT", np.inf)
+    monkeypatch.setattr("nnkiln.started.IMPORTED_AT", np.inf)
     data, x, y = numbered_layer(0)
 
     def start(_):

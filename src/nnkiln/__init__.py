@@ -1,8 +1,8 @@
 """A compiler and runtime for on-device neural networks."""
 
-import time
 from typing import TYPE_CHECKING, Any
 
+from nnkiln import started  # noqa: F401
 from nnkiln.errors import (
     Error,
     ExecutionError,
@@ -14,9 +14,6 @@ from nnkiln.errors import (
     TimeLimitError,
     UnsupportedError,
 )
-
-# The cache serves only source files that have not changed since.
-_IMPORTED_AT = time.time()
 
 __all__ = [
     "BuildReport",

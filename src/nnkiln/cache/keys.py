@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-import nnkiln
+from nnkiln import started
 from nnkiln.compiled import Request
 from nnkiln.cores import usable_cores
 from nnkiln.limits import Limits
@@ -63,7 +63,7 @@ def source_has_changed() -> bool:
     """After an upgrade under a running process, its modules are of no one version."""
     try:
         changes = map(os.path.getctime, _source_files(_PACKAGE))
-        return max(changes, default=math.inf) > nnkiln._IMPORTED_AT
+        return max(changes, default=math.inf) > started.IMPORTED_AT
     except OSError:
         return True
 
