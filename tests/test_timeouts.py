@@ -104,6 +104,12 @@ def test_built_code_does_not_poll(tmp_path):
     assert "poll" not in (tmp_path / "m.c").read_text()
 
 
+def test_the_run_for_a_self_test_is_stopped(tmp_path):
+    data, limits = models.onnx_endless("a = Abs(v) w = Exp(a)"), nnkiln.Limits(seconds=SOON)
+    with pytest.raises(nnkiln.TimeLimitError):
+        nnkiln.build(data, tmp_path, name="m", emit="c", self_test=True, limits=limits)
+
+
 @pytest.fixture
 def endless_command(tmp_path):
     (tmp_path / "m.onnx").write_bytes(models.onnx_endless())

@@ -147,15 +147,15 @@ def calling(indices):
 @pytest.mark.parametrize(
     ("calls", "words"),
     [
-        ([range(20, 0, -1), *([i + 1] for i in range(1, 20))], "nested more than 16 deep"),
-        ([[i + 1] * 10 for i in range(12)], "add up to over 250,000 operators"),
+        ([range(40, 0, -1), *([i + 1] for i in range(1, 40))], "nesting=32"),
+        ([[i + 1] * 10 for i in range(12)], "nodes=250,000"),
     ],
     ids=["innermost first", "ten calls at each level"],
 )
 def test_shared_subgraphs_count_wherever_they_are_called(calls, words):
     main, *others = map(calling, calls)
     innermost = [Operator("ABS", [Tensor("float32")], [Tensor("float32")])]
-    with pytest.raises(nnkiln.GraphError, match=words):
+    with pytest.raises(nnkiln.LimitError, match=words):
         nnkiln.load(model(main, subgraphs=[*others, innermost]))
 
 

@@ -11,6 +11,7 @@ from nnkiln.errors import ExecutionError, UnsupportedError
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import FLOAT32, FLOAT64, UINT8, Array, DType, is_float, limits
+from nnkiln.limits import in_force, timed
 from nnkiln.seeded import seeded_inputs
 from nnkiln.specialisation import held_as
 from nnkiln.targets.native.firmware.entry_points import Expected, Vector
@@ -24,7 +25,8 @@ def vector_for(core: Graph, inputs: Sequence[TensorInfo], outputs: Sequence[Tens
     runs = 2 if any(node.op == "assign" for node in core.walk()) else 1
     state: State = {}
     try:
-        results = [evaluate(core, arrays, state) for _ in range(runs)][-1]
+        run = timed(evaluate, in_force().seconds)
+        results = [run(core, arrays, state) for _ in range(runs)][-1]
     except ExecutionError as error:
         raise UnsupportedError(f"it fails on the inputs made for a self-test: {error}") from None
     # What is quantised from floats may fall on the other side of a step.

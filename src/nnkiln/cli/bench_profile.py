@@ -22,6 +22,7 @@ from nnkiln.formats.trace_events import event_chunks
 from nnkiln.ir.types import Array
 from nnkiln.layers.lowering import Remainder, lower_stage
 from nnkiln.layers.table import core_dtype
+from nnkiln.limits import in_force, timed
 from nnkiln.specialisation import held_as, trimmed
 from nnkiln.state import State
 from nnkiln.targets import native
@@ -109,7 +110,7 @@ def _stages(
         program = native.compile_graph(
             graph, cpu, state.arrays, args.strict, threads, instrument=profiler.instrument
         )
-        results = program.call(*arrays)
+        results = timed(program.call, in_force().seconds)(*arrays)
         assert results is not NotImplemented, "a program refused inputs that conform"
         yield _Stage(profiler, program.call, arrays)
         source, arrays = stage.rest, trimmed(stage, results)

@@ -82,6 +82,8 @@ def check_tensor(tensor: TensorType) -> None:
     if extent > _MOST_BYTES:
         raise GraphError(f"{tensor} is too large to address")
     if extent > in_force().tensor_bytes and tensor.size:
+        if tensor.size > MOST_COUNT:  # No layer may give that, so a higher limit would not help.
+            raise GraphError(f"a tensor is {tensor}, which has over {MOST_COUNT:,} elements")
         refuse("tensor_bytes", extent, f"the bytes of a tensor of {tensor}")
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nnkiln.errors import Error, FormatError, within
-from nnkiln.limits import Limits
+from nnkiln.limits import Limits, remedy
 from nnkiln.targets.ascend.chips import (
     ALIGNMENTS,
     BLOCK,
@@ -164,7 +164,10 @@ def _check_memory_in_use(program: Program, limits: Limits) -> None:
 
 def _check_bytes(nbytes: int, limits: Limits) -> None:
     if nbytes > limits.memory:
-        raise FormatError(f"it needs {nbytes} bytes of memory, and the limit is {limits.memory}")
+        raise FormatError(
+            f"it needs {nbytes} bytes of memory, and the limit is {limits.memory}; "
+            + remedy("memory")
+        )
 
 
 class _Verifier:

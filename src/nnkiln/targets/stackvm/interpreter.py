@@ -12,7 +12,7 @@ import numpy as np
 
 from nnkiln.errors import Error, ExecutionError, UnsupportedError
 from nnkiln.ir.types import Array, Shape
-from nnkiln.limits import check_time
+from nnkiln.limits import check_time, remedy
 from nnkiln.targets.bytecode import faults
 from nnkiln.targets.bytecode.text import show
 from nnkiln.targets.machine import Event, Options, Position, refuse_errors
@@ -96,7 +96,7 @@ class Executable:
         if self.spare_bytes < 0:
             raise ExecutionError(
                 f"its pools have {needed:,} bytes, which is over the memory limit of "
-                f"{options.limits.memory:,}"
+                f"{options.limits.memory:,}; {remedy('memory')}"
             )
         refuse_errors(verify(self.model, decoded.code, self.dialect, self.plan, self.spare_bytes))
         self.constants = {

@@ -16,7 +16,7 @@ import numpy as np
 
 from nnkiln.errors import ExecutionError
 from nnkiln.ir.types import Array, DType, Shape
-from nnkiln.limits import Limits
+from nnkiln.limits import Limits, remedy
 from nnkiln.targets.bytecode.encoding import Instruction
 from nnkiln.targets.bytecode.faults import check_depth
 from nnkiln.targets.machine import Event
@@ -94,7 +94,7 @@ class State:
             if self._used + size > limit:
                 raise ExecutionError(
                     f"{size:,} bytes are needed beside the {self._used:,} in use, "
-                    f"but the limit on memory is {limit:,}"
+                    f"but the limit on memory is {limit:,}; {remedy('memory')}"
                 )
         self._used += size
 
