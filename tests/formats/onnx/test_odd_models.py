@@ -38,3 +38,25 @@ def test_an_empty_result_must_have_sizes_that_can_be_addressed():
     scales = Stored(np.float32([1, 1, 2**30, 2**30]))
     with pytest.raises(nnkiln.GraphError, match="too large to address"):
         ours(*one_node("Resize", np.zeros((0, 1, 2, 2), np.float32), None, scales))
+
+
+def test_an_attribute_cannot_refer_to_that_of_no_function():
+    built = parsed("g (float[2] x) => (float[2] y) { y = Elu <alpha: float = @alpha> (x) }")
+    with pytest.raises(nnkiln.GraphError, match="'alpha' refers to a function's, but is in none"):
+        nnkiln.load(built.SerializeToString())
+
+
+def test_an_attribute_cannot_have_two_values():
+    built = parsed("g (float[2] x) => (float[2] y) { y = Elu <alpha = 1.0, alpha = 2.0> (x) }")
+    with pytest.raises(nnkiln.GraphError, match="the attribute 'alpha' twice"):
+        nnkiln.load(built.SerializeToString())
+
+
+def test_an_initializer_may_be_repeated_but_not_contradicted():
+    def with_second(value):
+        stored = f"<float k = {{2}}, float k = {{{value}}}>"
+        return parsed(f"g (float x) => (float y) {stored} {{ y = Mul(x, k) }}")
+
+    assert ours(with_second(2), {"x": np.float32(3)}) == [6]
+    with pytest.raises(nnkiln.GraphError, match="two different initializers are named 'k'"):
+        nnkiln.load(with_second(5).SerializeToString())

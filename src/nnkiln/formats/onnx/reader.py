@@ -9,9 +9,9 @@ Types other than those of the inputs and outputs are found in translation.
 from __future__ import annotations
 
 import itertools
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ class _Place:
     opsets: Mapping[str, int]
     values: MutableMapping[str, Value]
     nodes: list[Node]
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # the attributes of the call
+    arguments: Mapping[str, Any] | None = None  # the attributes of the call
     origin: Origin | None = None  # the call
     subgraph: int = 0
     depth: int = 0
@@ -141,7 +141,12 @@ class _Reader:
         return [inner.value(result) if name else ABSENT for name, result in results]
 
     def _graph(self, graph: Message, place: _Place) -> Graph:
-        stored = dict(self._initializers(graph))
+        stored: dict[str, Array] = {}
+        for name, array in self._initializers(graph):
+            # Some exporters repeat a weight. Engines differ on which of two counts.
+            if name in stored and _spelt(stored[name]) != _spelt(array):
+                raise GraphError(f"two different initializers are named {name!r}")
+            stored[name] = array
         # Old files list their weights among the inputs too.
         declared = graph.messages("input", schema.VALUE_INFO)
         inputs = tuple(
@@ -194,6 +199,7 @@ class _Reader:
         subgraphs, captured = _closed({k: x for k, x in attrs.items() if isinstance(x, Graph)})
         if "opset" in attrs:  # as QLinearSoftmax has
             attrs["stated_opset"] = attrs["opset"]
+        attrs.pop("captured", None)  # The file has no say in it.
         attrs |= subgraphs | {"opset": place.opsets[domain]}
         attrs |= {"captured": len(captured)} if subgraphs else {}
         outputs = tuple(Value(UNTYPED, name) for name in names)
@@ -202,10 +208,14 @@ class _Reader:
         return outputs
 
     def attributes(self, attributes: Sequence[Message], place: _Place) -> Iterator[tuple[str, Any]]:
-        for attribute in attributes:
-            name = attribute.string("name")
-            if not attribute.has("ref_attr_name"):
+        names = [attribute.string("name") for attribute in attributes]
+        if len(set(names)) < len(names):
+            raise GraphError(f"it has the attribute {Counter(names).most_common()[0][0]!r} twice")
+        for name, attribute in zip(names, attributes, strict=True):
+            if not attribute.string("ref_attr_name"):
                 yield name, self._attribute(attribute, place)
+            elif place.arguments is None:
+                raise GraphError(f"its attribute {name!r} refers to a function's, but is in none")
             elif attribute.string("ref_attr_name") in place.arguments:
                 value = place.arguments[attribute.string("ref_attr_name")]
                 if isinstance(value, Graph):
