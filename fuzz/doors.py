@@ -24,10 +24,14 @@ def exercise(data, rng):
     if model.signatures and rng.random() < 0.5:
         model = model.for_signature(pick(rng, model.signatures))
     model.blockers()
+    try_another_use(data, model, rng)
+    return compare_targets(model, rng, rounding=pick(rng, ["litert", "litert", "micro"]))
+
+
+def try_another_use(data, model, rng):
     if rng.random() < _SHARE:
         with tempfile.TemporaryDirectory() as folder, refusals():
             pick(rng, _DOORS)(data, model, Path(folder), rng)
-    return compare_targets(model, rng, rounding=pick(rng, ["litert", "litert", "micro"]))
 
 
 def compare_targets(model, rng, **options):

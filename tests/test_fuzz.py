@@ -5,18 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
-FORMATS = sorted(path.stem for path in (ROOT / "fuzz/formats").glob("[a-z]*.py"))
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_damaged_files_run_or_are_refused(format):
-    command = [sys.executable, "-m", "fuzz", format, "--quick", "--seconds", "60"]
+def test_damaged_files_run_or_are_refused():
+    """One process serves all formats, since starting it takes as long as a format's cases."""
+    command = [sys.executable, "-m", "fuzz", "--quick", "--seconds", "60"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.search(r" [1-9][\d,]* executed, 0 findings", done.stdout)
+    totals = re.findall(r"\d+", done.stdout.splitlines()[-1].replace(",", ""))
+    cases, executed, findings = map(int, totals)
+    assert findings == 0 < cases <= 5 * executed
 
 
 PLANTED = """

@@ -147,7 +147,8 @@ def attribute_value(model, rng):
 def new_attribute(model, rng):
     node = rng.choice(nodes(model))
     name, kind = rng.choice(schema_attributes(node.op_type))
-    fill(node.attribute.add(name=name, type=kind), rng)
+    present = [each for each in node.attribute if each.name == name]
+    fill(present[0] if present else node.attribute.add(name=name, type=kind), rng)
 
 
 def attribute_kind(model, rng):

@@ -5,7 +5,8 @@ import struct
 import warnings
 
 import nnkiln
-from fuzz.formats import _graphs, _tosa_edits
+from fuzz.formats import _tosa_edits
+from fuzz.formats._editing import weighted_edit
 from nnkiln.ir.graph import Graph, constant
 from support.tosa_graphs import CASES, f32, flags, i32, like, node
 
@@ -61,4 +62,4 @@ def graph_mutation(read, write):
             return write(_tosa_edits.with_implied_shapes(graph) if rng.random() < 0.9 else graph)
         return None
 
-    return _graphs.weighted_edit(_tosa_edits.EDITS, attempt)
+    return weighted_edit(_tosa_edits.EDITS, attempt)

@@ -4,15 +4,23 @@ import functools
 
 import numpy as np
 
+from fuzz import doors, exercising
 from fuzz.damage import pick, wild_integer
-from fuzz.formats import _graphs, _tosa_graphs
+from fuzz.formats import _tosa_graphs
+from nnkiln.formats.spirv.listing import list_module
 from nnkiln.formats.spirv.opcodes import HEADER_WORDS, OPCODES_BY_NUMBER
 from nnkiln.formats.spirv.reader import read_module
 from nnkiln.formats.spirv.writer import write_module
 
 CASES, QUICK_CASES = 3_500, 60
-exercise = functools.partial(_graphs.exercise, commands=("inspect", "disasm", "disasm", "disasm"))
 seeds = functools.partial(_tosa_graphs.seeds, write_module)
+
+
+def exercise(data, rng, listing=list_module):
+    if rng.random() < 0.3:
+        with exercising.refusals():
+            assert "\x1b" not in "".join(listing(data)), "a name reached the listing as it was"
+    return doors.exercise(data, rng)
 
 
 def edit_instruction(data, rng):

@@ -2,11 +2,12 @@
 
 import functools
 
-from fuzz.formats import _graphs, _tosa_graphs
+from fuzz import doors
+from fuzz.formats import _tosa_graphs
 from nnkiln.formats.tosa.reader import read_graph
 from nnkiln.formats.tosa.writer import write_graph
 
 CASES, QUICK_CASES = 6_000, 60
-exercise = _graphs.exercise
+exercise = doors.exercise
 seeds = functools.partial(_tosa_graphs.seeds, write_graph)
 mutations = [_tosa_graphs.graph_mutation(read_graph, write_graph)]

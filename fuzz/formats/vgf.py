@@ -1,6 +1,7 @@
 """VGF files: their tables, and the modules in them."""
 
 import contextlib
+import functools
 import struct
 from dataclasses import replace
 
@@ -8,11 +9,12 @@ import nnkiln
 from fuzz.damage import pick, wild_integer
 from fuzz.formats import _tosa_graphs, spv
 from nnkiln.formats.spirv.container import CATEGORIES, FORMATS, Slot, read_container
+from nnkiln.formats.spirv.listing import list_vgf
 from nnkiln.formats.spirv.vgf_reader import read_vgf
 from nnkiln.formats.spirv.vgf_writer import write_container, write_vgf
 
 CASES, QUICK_CASES = 2_500, 60
-exercise = spv.exercise
+exercise = functools.partial(spv.exercise, listing=list_vgf)
 _TABLES = ["modules", "segments", "segments", "inputs", "outputs", "resources", "constants"]
 
 
