@@ -1,7 +1,5 @@
 """What the commands and the API do with the program of any machine."""
 
-import functools
-
 import numpy as np
 
 import nnkiln
@@ -87,10 +85,9 @@ def _debug(process):
     process.outputs()
 
 
-@functools.cache
-def core_graphs():
+def _core_graphs():
     """The smallest case of each core op."""
-    from support.stackvm_cases import OPS
+    from support.stackvm_cases import OPS  # Building them takes long.
 
     by_size = sorted(OPS, key=lambda case: -sum(x.size for x in case.inputs))
     return [case.graph for case in {case.op: case for case in by_size}.values()]
@@ -98,7 +95,7 @@ def core_graphs():
 
 def compiled_seeds(target, most_bytes):
     files = []
-    for graph in core_graphs():
+    for graph in _core_graphs():
         with refusals():
             files.append(machine_for(target).write(graph, graph, Options()).data)
     return [data for data in files if len(data) <= most_bytes]

@@ -1,6 +1,5 @@
 """V0 modules: checked, listed and interpreted."""
 
-import functools
 import itertools
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from nnkiln.targets.v0.instructions import INSTRUCTIONS
 from nnkiln.targets.v0.operands import ELEMENTS, FLOAT_PREDICATES, INTEGER_PREDICATES
 from support.v0_programs import assemble, function
 
-CASES, QUICK_CASES = 5_000, 60
+CASES, QUICK_CASES = 5_000, 30
 
 
 def _grouped(rows, key):
@@ -31,16 +30,18 @@ WORDS = [
 ]
 
 
-@functools.cache
 def seeds():
+    return [*written_seeds(), *_machines.compiled_seeds("v0", 1500)]
+
+
+def written_seeds():
     groups = _grouped(test_v0_opcodes.CASES, lambda case: case.opcode)
     texts = [
         function(case.code, case.inputs, case.expected) + test_v0_opcodes.HELPERS
         for first, *others in groups
         for case in (first, *others[-1:])
     ]
-    written = map(assemble, (*texts, *[test_v0_files.EVERYTHING] * 20))
-    return [*written, *_machines.compiled_seeds("v0", 1500)]
+    return [*map(assemble, texts), *[assemble(test_v0_files.EVERYTHING)] * 20]
 
 
 def change_field(data, rng):

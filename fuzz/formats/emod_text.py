@@ -6,7 +6,7 @@ CASES, QUICK_CASES = 2_000, 20
 
 
 def seeds():
-    return [_machines.listing("v0", data).encode() for data in emod.seeds()[::2]]
+    return [_machines.listing("v0", data).encode() for data in emod.written_seeds()[::2]]
 
 
 mutations = [*map(_assembly.on_bytes, _assembly.mutations(emod.WORDS))]

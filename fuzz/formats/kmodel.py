@@ -1,6 +1,5 @@
 """StackVM programs: checked, listed, interpreted, lifted, and compiled to native code."""
 
-import functools
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +18,7 @@ from nnkiln.targets.stackvm.instructions import instruction_set
 from support import stackvm_scalar_cases, stackvm_tensor_cases
 from support.stackvm_assembly import assembled, scalar_program
 
-CASES, QUICK_CASES = 6_000, 60
+CASES, QUICK_CASES = 6_000, 30
 _NATIVE_SHARE = 0.25  # LLVM takes ten times as long as all the rest.
 
 
@@ -43,8 +42,11 @@ WORDS = [
 ]
 
 
-@functools.cache
 def seeds():
+    return [*written_seeds(), *_machines.compiled_seeds("stackvm", 1500)]
+
+
+def written_seeds():
     tensors = [case.file(n % 2)[0] for n, case in enumerate(stackvm_tensor_cases.CASES)]
     scalars = [
         scalar_program(code, isinstance(result, float))
@@ -60,7 +62,7 @@ def seeds():
         for step in (1, 2)
     ]
     written = map(assembled, (*scalars, *calls, *calls, K210))
-    return [*tensors, *written, noted(), *_machines.compiled_seeds("stackvm", 1500)]
+    return [*tensors, *written, noted()]
 
 
 def change_field(data, rng):

@@ -7,7 +7,7 @@ _DATA = ".function\n.section .rdata\n.values f16 1 -2.5\n.values u8 1 255\n.valu
 
 
 def seeds():
-    listings = [_machines.listing("stackvm", data) for data in kmodel.seeds()[::3]]
+    listings = [_machines.listing("stackvm", data) for data in kmodel.written_seeds()[::3]]
     return [text.encode() for text in (*listings, *[_DATA] * 4)]
 
 

@@ -6,7 +6,7 @@ from targets.ascend import test_pypto
 
 from fuzz.formats import _machines, _records, tile
 
-CASES, QUICK_CASES = 1_000, 10
+CASES, QUICK_CASES = 1_000, 20
 
 
 def seeds():

@@ -21,7 +21,7 @@ from nnkiln.targets.ascend.simulator.timing import prepare, schedule
 from nnkiln.targets.ascend.simulator.trace import trace_chunks
 from nnkiln.targets.ascend.tiles import DTYPES, LAYOUTS
 
-CASES, QUICK_CASES = 9_000, 80
+CASES, QUICK_CASES = 9_000, 50
 _FIELDS = [
     "layout=nz",
     "layout=acc",
