@@ -2,7 +2,7 @@
 
 import json
 
-from targets.ascend import test_pypto
+from support.pypto_programs import product, two_stages
 
 from fuzz.formats import _machines, _records, tile
 
@@ -10,7 +10,7 @@ CASES, QUICK_CASES = 1_000, 20
 
 
 def seeds():
-    return [json.dumps(file).encode() for file in (test_pypto.two_stages(), test_pypto.product())]
+    return [json.dumps(file).encode() for file in (two_stages(), product())]
 
 
 mutations = [lambda data, rng: _records.changed_json(data, rng, tile.WORDS).encode()]
