@@ -2,9 +2,8 @@
 
 import json
 
-from support.pypto_programs import product, two_stages
-
 from fuzz.formats import _machines, _records, tile
+from support.pypto_programs import product, two_stages
 
 CASES, QUICK_CASES = 1_000, 20
 
