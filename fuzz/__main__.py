@@ -35,6 +35,8 @@ def fuzz(name, options):
     format = formats.named(name)
     count = options.cases or (format.QUICK_CASES if options.quick else format.CASES)
     numbers = options.only or range(options.first, options.first + count)
+    if not numbers:
+        return 0, 0, 0
     executed, places = 0, defaultdict(list)
     workers = options.workers or os.cpu_count()
     for outcome in watching.outcomes(name, numbers, workers, options.seconds):
