@@ -172,7 +172,7 @@ def test_many_tables_that_share_one_long_vector():
         nnkiln.load(data)
 
 
-@pytest.mark.parametrize("extension", ["kmodel", "emod"])
+@pytest.mark.parametrize("extension", ["kmodel", "emod", "tile"])
 @pytest.mark.parametrize(("scale", "zero_point"), [(np.inf, 0), (np.nan, 0), (-1, 0), (1, 128)])
 def test_a_scale_that_could_not_be_read_back_is_not_written(extension, scale, zero_point, tmp_path):
     x, y = (Tensor("int8", (2,), scale, zero_point, name=name) for name in "xy")
@@ -180,3 +180,12 @@ def test_a_scale_that_could_not_be_read_back_is_not_written(extension, scale, ze
     with pytest.raises(nnkiln.GraphError, match=r"zero points of 'x' do not suit int8\[2\]"):
         source.save(tmp_path / f"model.{extension}")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("extension", ["kmodel", "emod", "tile"])
+@pytest.mark.parametrize(("dtype", "scale"), [("int8", 0), ("float32", 0), ("float32", 1)])
+def test_a_scale_that_means_nothing_does_not_spoil_a_file(extension, dtype, scale, tmp_path):
+    x, y = (Tensor(dtype, (2,), scale) for _ in range(2))
+    path = tmp_path / f"model.{extension}"
+    nnkiln.load(one_operator("RESHAPE", [x, const([2], "int32")], y)).save(path)
+    assert nnkiln.load(path).outputs[0].dtype == dtype

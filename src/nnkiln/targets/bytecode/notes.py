@@ -19,13 +19,16 @@ def dumped(note: object) -> str:
     return json.dumps(note, separators=(",", ":"))
 
 
+def sound_quantization(value: Value) -> Quantization | None:
+    """A model may declare any for a tensor that is only moved, but no reader would take it back."""
+    if (steps := value.type.quantization) and not _suits(steps, value.type):
+        raise GraphError(f"the scales and zero points of {value.name!r} do not suit {value.type}")
+    return steps
+
+
 def tensor_note(value: Value) -> dict[str, Any]:
     note: dict[str, Any] = {"name": value.name, "dtype": value.dtype.name, "shape": value.shape}
-    if steps := value.type.quantization:
-        if not _suits(steps, value.type):
-            raise GraphError(
-                f"the scales and zero points of {value.name!r} do not suit {value.type}"
-            )
+    if steps := sound_quantization(value):
         note["quantization"] = (
             [*map(float, steps.scales)],
             [*map(int, steps.zero_points)],

@@ -5,6 +5,7 @@ from __future__ import annotations
 from nnkiln.core.builder import Builder
 from nnkiln.errors import UnsupportedError
 from nnkiln.ir.graph import Graph, Node, Value
+from nnkiln.ir.types import Quantization, is_integer
 from nnkiln.passes.expansions import general, transposed, volumes
 from nnkiln.passes.rewriting import rewrite
 from nnkiln.targets.ascend.chips import Chip
@@ -16,6 +17,7 @@ from nnkiln.targets.ascend.compiler.vector import steps as vector_steps  # noqa:
 from nnkiln.targets.ascend.compiler.vector.chains import gather_chains
 from nnkiln.targets.ascend.program import Program
 from nnkiln.targets.ascend.tiles import DTYPE_NAMES, Tile
+from nnkiln.targets.bytecode.notes import sound_quantization
 
 # The general rules come first, so that no other meets an empty tensor.
 _FAMILIES = (general.RULES, RULES, transposed.RULES, volumes.RULES)
@@ -104,9 +106,15 @@ def _declare(
     context: Context, role: str, values: tuple[Value, ...], named: tuple[Value, ...]
 ) -> list[Tile]:
     return [
-        context.plan.tensor(value.dtype, value.shape, "nd", role, x.name, x.type.quantization)
+        context.plan.tensor(value.dtype, value.shape, "nd", role, x.name, _quantization(x))
         for value, x in zip(values, named, strict=True)
     ]
+
+
+def _quantization(value: Value) -> Quantization | None:
+    """That of floats, or with a scale of 0, says nothing, and a program cannot hold it."""
+    steps = sound_quantization(value) if is_integer(value.dtype) else None
+    return steps if steps and all(steps.scales) else None
 
 
 def _aim_at_outputs(context: Context, outputs: list[Tile]) -> None:
