@@ -8,10 +8,11 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
+from nnkiln.cache import folder as cache_folder
 from support.endurance import Holdings, compile_and_drop, growth, mixed_calls
 
 AFTER_CALLS = Holdings(100_000, 1_000_000, 500, 2, 0, 0)
-# Bounded caches of literals and strides are still filling, and llvmlite loses 2 KB for each module.
+# Bounded caches of literals are still filling, and llvmlite loses 1.5 KB for each module.
 AFTER_CYCLES = Holdings(5_000_000, 8_000_000, 20_000, 10, 0, 0)
 WARMING_CYCLES = 100
 
@@ -32,8 +33,9 @@ def main() -> int:
     grown = growth(mixed_calls(), range(1000), range(args.calls))
     verdicts = [holds(f"{args.calls:,} calls", grown, AFTER_CALLS)]
     warming, cycles = range(args.cycles, args.cycles + WARMING_CYCLES), range(args.cycles)
+    cache_folder.MOST_FILES = 2 * (args.cycles + WARMING_CYCLES)  # or each would go before its turn
     with tempfile.TemporaryDirectory() as folder:
-        for title, cache in (("no cache", ""), ("into the cache", folder), ("from it", folder)):
+        for title, cache in (("into the cache", folder), ("from it", folder), ("no cache", "")):
             os.environ["NNKILN_CACHE"] = cache
             grown = growth(compile_and_drop, warming, cycles)
             verdicts.append(holds(f"{args.cycles:,} models, {title}", grown, AFTER_CYCLES))
