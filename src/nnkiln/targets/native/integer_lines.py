@@ -17,6 +17,7 @@ import numpy as np
 
 from nnkiln.core.semantics.conversion import MEANINGS
 from nnkiln.ir.graph import Graph, Node, Value, constant
+from nnkiln.ir.sizes import ceil_div, rounded_up
 from nnkiln.ir.types import FLOAT64, INT32, INT64, Array, TensorType, is_integer, limits
 from nnkiln.passes.ranges import Range, lies_within, own_range, reach_of_sums, result_range
 
@@ -216,9 +217,9 @@ def _least_multiple(step: int, modulus: int, low: int, high: int) -> int | None:
         return 0
     if not (step := step % modulus):
         return None
-    if -(-low // step) * step > high:
+    if rounded_up(low, step) > high:
         turns = _least_multiple(modulus, step, -high % step, -low % step)
         if turns is None:
             return None
         low += turns * modulus
-    return -(-low // step)
+    return ceil_div(low, step)

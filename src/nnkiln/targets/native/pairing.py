@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.ir.graph import Graph, Node, Value, constant
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT32, INT8, INT32, Array
 from nnkiln.targets.native.problems import choose_dot
 from nnkiln.targets.native.processors import Processor
@@ -90,7 +91,7 @@ def _order(weights: Array) -> Array:
     """For the columns of [output, input]."""
     inputs = weights.shape[1]
     pairs = np.arange(inputs - inputs % 2).reshape(-1, 2)
-    blocks = [block.reshape(-1) for block in np.array_split(pairs, -(-inputs // _BLOCK))]
+    blocks = [block.reshape(-1) for block in np.array_split(pairs, ceil_div(inputs, _BLOCK))]
     paired = [block[_paired(weights[:, block])] for block in blocks]
     return np.concatenate([*paired, np.arange(pairs.size, inputs)])
 

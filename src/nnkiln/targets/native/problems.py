@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nnkiln.ir.graph import Node, Value
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT8, INT16, Array, DType, Shape, is_float, limits
 from nnkiln.passes.ranges import CHANNEL_SUMS
 from nnkiln.targets.native.code.builder import Index
@@ -66,7 +67,9 @@ class Contraction:
 
     @property
     def steps(self) -> int:
-        return math.prod(count for count, _ in self.runs) * -(-self.run_length // self.dot.depth)
+        return math.prod(count for count, _ in self.runs) * ceil_div(
+            self.run_length, self.dot.depth
+        )
 
     def result_position(
         self, weight_set: Index, pixel: Sequence[Index], channel: Index
@@ -145,7 +148,7 @@ def _cheapest(cpu: Processor, node: Node, fitting: Dot, faster: Sequence[Dot]) -
         return fitting
     _, height, width, depth = weights.shape
     run_length, lanes = _run_length(node), cpu.lanes(fitting.sums)
-    least = height * width * depth // run_length * -(-run_length // fitting.depth) * 1.0
+    least = height * width * depth // run_length * ceil_div(run_length, fitting.depth) * 1.0
     is_dense = node.attrs["stride"] == node.attrs["dilation"] == (1, 1) and x.shape[3] == depth
     if is_dense and (height, width) == (3, 3) and depth >= lanes:
         least *= _WINOGRAD_SHARE

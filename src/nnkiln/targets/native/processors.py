@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from nnkiln.errors import OptionError, UnsupportedError
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from nnkiln.targets.native.code.machine import Machine, host_features, host_machine
 
@@ -118,7 +119,7 @@ class Processor:
         return self.vector_bytes <= INT32.itemsize
 
     def aligned(self, nbytes: int) -> int:
-        return -(-nbytes // self.alignment) * self.alignment
+        return rounded_up(nbytes, self.alignment)
 
     def lanes(self, dtype: DType) -> int:
         return max(self.vector_bytes // dtype.itemsize, 1)

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import FLOAT32, INT16, INT32, Array, DType, Shape
 from nnkiln.targets.native.code.builder import Reg
 from nnkiln.targets.native.problems import Contraction
@@ -110,7 +111,7 @@ def algorithms(node: Node, direct: Contraction) -> list[Algorithm]:
 
 def tile_counts(direct: Contraction, algorithm: Algorithm) -> Shape:
     images, height, width = direct.pixels
-    return images, -(-height // algorithm.size), -(-width // algorithm.size)
+    return images, ceil_div(height, algorithm.size), ceil_div(width, algorithm.size)
 
 
 def products(
@@ -138,6 +139,6 @@ def _scratch(dtype: DType, shape: Shape, shares: int) -> View:
     """Planes are an odd number of cache lines apart, so that they do not evict each other."""
     planes, tiles, channels = shape
     line = _CACHE_LINE // dtype.itemsize
-    pitch = (-(-tiles * channels // line) | 1) * line
+    pitch = (ceil_div(tiles * channels, line) | 1) * line
     buffer = Buffer(Space.ARENA, Encoding(dtype), (shares * planes, pitch))
     return View(buffer, dtype, shape, (pitch, channels, 1))

@@ -10,6 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array, DType, is_float
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.code.index import weighted_sum
@@ -100,7 +101,7 @@ def _prefetch_pixels(kernel: Kernel, problem: Contraction, result: View, place: 
         size = view.encoding.dtype.itemsize
         tile_bytes = len(place.pixels) * strides[2] * size
         if is_far(kernel.cpu, view) and 0 < tile_bytes <= _PAGE:
-            part = -(-tile_bytes // place.panel.count)
+            part = ceil_div(tile_bytes, place.panel.count)
             ahead = weighted_sum(place.pixels[0], strides) * size + place.number * part + _PAGE
             for line in range(0, part, CACHE_LINE):
                 kernel.f.prefetch(kernel.pointer(view), ahead + line)
@@ -133,7 +134,7 @@ def _pixels(
     line_length = schedule.line_length(problem)
     line, along = ZERO, tile
     if line_length < images * height * width:
-        line, along = f.divide(tile, -(-line_length // schedule.pixels))
+        line, along = f.divide(tile, ceil_div(line_length, schedule.pixels))
     start = kernel.tile_start(along, schedule.pixels, line_length)
     pixels: list[Pixel] = []
     for step in range(schedule.pixels):
@@ -178,7 +179,7 @@ def _weights(
         start = (at.weight_set * panel.count + at.number) * steps * step_bytes + place
         if schedule.prefetches and vector == 0:
             # After the last panel lie the weights of the next layer.
-            pace = -(-step_bytes // schedule.block)
+            pace = ceil_div(step_bytes, schedule.block)
             ahead = start + steps * step_bytes + (at.tile * steps + step) * pace
             for line in range(0, pace, CACHE_LINE):
                 kernel.f.prefetch(kernel.constants, ahead + line)
@@ -249,7 +250,7 @@ def _accumulate(
     weights: _Weights,
 ) -> list[list[Variable]]:
     f, kind, lanes = kernel.f, problem.dot, schedule.lanes
-    vectors = range(-(-place.panel.width // lanes))
+    vectors = range(ceil_div(place.panel.width, lanes))
     channels = _padded(place.panel, lanes).reshape(-1, lanes)
     origin = (place.weight_set, place.channel)
     bias = [kernel.constant(problem.bias, Site.along(origin, 1, row)) for row in channels]
@@ -258,7 +259,7 @@ def _accumulate(
     x = problem.x
     base, stored = kernel.pointer(x), x.encoding.dtype
     corners = [weighted_sum((place.weight_set, *p), problem.x_strides) for p in place.pixels]
-    run_steps = -(-problem.run_length // kind.depth)
+    run_steps = ceil_div(problem.run_length, kind.depth)
     counts = [count for count, _ in problem.runs]
 
     def data(corner: Index) -> Reg:
@@ -313,7 +314,7 @@ def _finish(
 ) -> None:
     first, lanes = 0, sums[0][0].slot.lanes
     for bundle in place.panel.bundles:
-        last = first + -(-len(bundle) // lanes)
+        last = first + ceil_div(len(bundle), lanes)
         for pixel, row in zip(place.pixels, sums, strict=True):
             total = join([variable.get() for variable in row[first:last]]).pick(range(len(bundle)))
             origin = problem.result_position(place.weight_set, pixel, place.channel)

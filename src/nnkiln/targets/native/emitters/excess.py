@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import INT64, Array
 from nnkiln.targets.native.code.builder import Index, Reg
 from nnkiln.targets.native.emitters.kernel import Kernel
@@ -36,7 +37,7 @@ def excess_steps(problem: Contraction, channels: Array, lanes: int) -> ExcessSte
     distinct, rows = np.unique(keys, return_inverse=True)
     panels, steps, _ = np.unravel_index(distinct, sizes)
 
-    depth, width = problem.dot.depth, -(-channels.shape[1] // lanes) * lanes
+    depth, width = problem.dot.depth, rounded_up(channels.shape[1], lanes)
     weights = np.zeros((len(distinct), width, depth), problem.dot.weights)
     weights[rows, lane] = excess.weights[own]
     counts, strides = zip(*problem.runs, (problem.run_length // depth, depth), strict=True)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT64, UINT64
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg
 from nnkiln.targets.native.emitters.elementwise import extremum
@@ -33,7 +34,7 @@ def emit_gather(kernel: Kernel, node: Node, values: View, indices: View, result:
     lanes = min(kernel.cpu.lanes(result.encoding.dtype), 1 << (length.bit_length() - 1))
     with (
         _rows(kernel, node, indices, values.shape[1]) as (batch, row, chosen),
-        kernel.f.loop(-(-length // lanes)) as chunk,
+        kernel.f.loop(ceil_div(length, lanes)) as chunk,
     ):
         start = kernel.tile_start(chunk, lanes, length)
         _store(

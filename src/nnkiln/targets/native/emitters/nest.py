@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg
 from nnkiln.targets.native.emitters.elementwise import extremum, finish, scope_at
 from nnkiln.targets.native.emitters.kernel import Kernel, Site
@@ -80,7 +81,7 @@ def _sites(kernel: Kernel, schedule: NestSchedule, rank: int, cycles: int) -> It
     """
     origin = [ZERO] * rank
     *outer, (axis, size) = schedule.loops or [(0, 1)]
-    counts = [*(count for _, count in outer), -(-size // schedule.lanes)]
+    counts = [*(count for _, count in outer), ceil_div(size, schedule.lanes)]
     with kernel.shared_loops(counts, math.prod(counts) * cycles) as (*counters, chunk):
         for (outer_axis, _), counter in zip(outer, counters, strict=True):
             origin[outer_axis] = counter

@@ -15,6 +15,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT16, INT32, UINT8, UINT32, Array, DType
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable
 from nnkiln.targets.native.code.index import weighted_sum
@@ -40,7 +41,7 @@ def emit_scalar_window(
     kernel: Kernel, group: Group, anchor: Node, problem: Window, schedule: ScalarWindowSchedule
 ) -> None:
     images, height, width, channels = anchor.output.shape
-    counts = [images, -(-height // schedule.rows), -(-width // schedule.columns)]
+    counts = [images, ceil_div(height, schedule.rows), ceil_div(width, schedule.columns)]
     with kernel.loops(counts) as (image, band, number):
         top = kernel.tile_start(band, schedule.rows, height)
         left = kernel.tile_start(number, schedule.columns, width)

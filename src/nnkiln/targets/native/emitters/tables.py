@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT16, INT32, UINT8, Array, limits
 from nnkiln.targets.native.code.builder import Reg, join
 from nnkiln.targets.native.emitters.integers import Pending
@@ -80,7 +81,7 @@ def _shuffled(kernel: Kernel, entries: Array, index: Reg) -> Reg:
     The index falls by 16 from row to row, so all rows up to its own answer. Each holds its
     difference from the one before. That reaches 128 entries, so there are two halves, side by side.
     """
-    rows = -(-len(entries) // (2 * BLOCK_BYTES))
+    rows = ceil_div(len(entries), 2 * BLOCK_BYTES)
     half, lanes = rows * BLOCK_BYTES, max(1 << (index.lanes - 1).bit_length(), BLOCK_BYTES)
     halves = np.pad(entries, (0, 2 * half - len(entries))).reshape(2, rows, BLOCK_BYTES)
     differences = np.diff(halves, axis=1, prepend=np.zeros_like(halves[:, :1]))

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT16, Array, is_float
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.emitters.elementwise import extremum, finish
@@ -110,7 +111,7 @@ def _phases(problem: Window, schedule: WindowSchedule) -> list[_Phase]:
         return [phase for phase in phases if phase.down and phase.taps[0]]
     taps = [column(band * depth, x) for band in range(bands) for x in range(width)]
     rest = [tap for x in range(width) for tap in column(bands * depth, x)]
-    size = spare if -(-len(rest) // depth) == width else depth
+    size = spare if ceil_div(len(rest), depth) == width else depth
     return [_Phase(taps + [rest[start : start + size] for start in range(0, len(rest), size)])]
 
 

@@ -10,6 +10,7 @@ from functools import partial, reduce
 from itertools import product
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import is_float
 from nnkiln.targets.native import winograd
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg
@@ -42,7 +43,7 @@ def emit_winograd(
             image, row = f.divide(rest, counts[1]) if counts[0] > 1 else (ZERO, rest)
             top = kernel.tile_start(row, algorithm.size, direct.pixels[1])
             left = kernel.tile_start(column, algorithm.size, direct.pixels[2])
-            with f.loop(-(-channels // width)) as vector:
+            with f.loop(ceil_div(channels, width)) as vector:
                 channel = kernel.tile_start(vector, width, channels)
                 yield _Tile(tile, (row, column), (image, top, left), channel, range(width))
 
@@ -56,7 +57,7 @@ def emit_winograd(
         ]
         return f.when(reduce(Reg.__and__, tests)) if tests else nullcontext()
 
-    with kernel.own_loop(-(-math.prod(counts) // block), is_shared=True) as number:
+    with kernel.own_loop(ceil_div(math.prod(counts), block), is_shared=True) as number:
         first = kernel.tile_start(number, block, math.prod(counts))
         with each_vector(first, direct.x.shape[3]) as tile:
             if is_far(kernel.cpu, direct.x):

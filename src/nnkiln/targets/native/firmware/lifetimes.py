@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nnkiln.ir.graph import Origin
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT64, Array
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop, Tape
 from nnkiln.targets.native.views import Buffer, Space, View
@@ -51,11 +52,11 @@ class _Parts:
 
     def __init__(self, nbytes: int, size: int) -> None:
         self.nbytes, self.size = nbytes, size
-        self.first, self.last = np.full((2, -(-nbytes // size)), _NEVER, INT64)
+        self.first, self.last = np.full((2, ceil_div(nbytes, size)), _NEVER, INT64)
         self._earlier: list[Array] = []
 
     def touch(self, step: int, start: int, end: int) -> None:
-        span = slice(start // self.size, -(-end // self.size))
+        span = slice(start // self.size, ceil_div(end, self.size))
         self.first[span] = np.where(self.first[span] == _NEVER, step, self.first[span])
         self.last[span] = step
 

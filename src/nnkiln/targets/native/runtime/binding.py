@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nnkiln.errors import ExecutionError
+from nnkiln.ir.sizes import rounded_up
 from nnkiln.ir.types import Array
 from nnkiln.targets.native.code.builder import WORD
 from nnkiln.targets.native.runtime.entry import Header, Tensor, addresses, entry_code
@@ -65,7 +66,7 @@ def bind(
         fixed.append(pool_for(threads))
     if binary.polls:
         fixed.append(watch_words().ctypes.data)
-    arena_offset = -(-(1 + len(tensors) + len(fixed)) * WORD // _CACHE_LINE) * _CACHE_LINE
+    arena_offset = rounded_up((1 + len(tensors) + len(fixed)) * WORD, _CACHE_LINE)
     workspaces: list[Array] = []
 
     def new_workspace() -> int:

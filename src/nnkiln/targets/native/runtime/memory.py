@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.errors import ExecutionError
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Array
 
 _CACHE_LINE = 64
@@ -18,7 +19,7 @@ def aligned_bytes(size: int) -> Array:
     """
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 8 else _CACHE_LINE
     try:
-        block = np.zeros((-(-size // alignment) + 1) * alignment, np.uint8)
+        block = np.zeros((ceil_div(size, alignment) + 1) * alignment, np.uint8)
     except (MemoryError, ValueError):
         raise ExecutionError(f"cannot allocate the {size:,} bytes that the model needs") from None
     start = -block.ctypes.data % alignment

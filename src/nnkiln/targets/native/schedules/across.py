@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.targets.native.problems import Contraction
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.schedules.contraction import ContractionSchedule
@@ -18,7 +19,7 @@ def schedule_across(cpu: Processor, problem: Contraction) -> ContractionSchedule
     loads and products then alternate, and the Cortex-M55 overlaps each such pair.
     """
     dot = problem.dot
-    run_steps = -(-problem.run_length // dot.depth)
+    run_steps = ceil_div(problem.run_length, dot.depth)
     most = 1 if cpu.short_code else _MOST_UNROLLED_STEPS
     steps, unrolled = 1, 0
     for count in (run_steps, *(count for count, _ in reversed(problem.runs))):

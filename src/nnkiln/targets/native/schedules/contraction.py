@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT8, DType, Shape, is_float, limits
 from nnkiln.targets.native.excess import cost_again
 from nnkiln.targets.native.problems import Contraction
@@ -47,7 +48,7 @@ class ContractionSchedule:
 
     def tiles(self, problem: Contraction) -> int:
         length = self.line_length(problem)
-        return math.prod(problem.pixels) // length * -(-length // self.pixels)
+        return math.prod(problem.pixels) // length * ceil_div(length, self.pixels)
 
 
 def schedule_contraction(
@@ -76,7 +77,7 @@ def with_threads(
         return schedule
     counts = {
         "tiles": schedule.tiles(problem),
-        "panels": -(-problem.channels // (schedule.lanes * schedule.vectors)),
+        "panels": ceil_div(problem.channels, schedule.lanes * schedule.vectors),
     }
     order = ["tiles", "panels"]
     if (
@@ -108,7 +109,7 @@ def _candidates(
     for wraps in (True, False):
         length = math.prod(problem.pixels) if wraps else problem.pixels[2]
         most = min(length, _MOST_SCATTERED_PIXELS if wraps and scattered else _MOST_PIXELS)
-        for vectors in range(1, min(_MOST_VECTORS, -(-problem.channels // lanes)) + 1):
+        for vectors in range(1, min(_MOST_VECTORS, ceil_div(problem.channels, lanes)) + 1):
             for pixels in range(1, most + 1):
                 # Beside the sums: the weights, unless each is used once, a pixel and a product.
                 others = (vectors if pixels > 1 else 0) + 1 + (not dot.accumulates)
@@ -127,7 +128,7 @@ def cycles(
 ) -> float:
     """A core that starts two products, two loads and five instructions in a cycle."""
     dot, pixels, steps = problem.dot, schedule.pixels, problem.steps
-    full, rest = divmod(-(-problem.channels // schedule.lanes), schedule.vectors)
+    full, rest = divmod(ceil_div(problem.channels, schedule.lanes), schedule.vectors)
     total = 0.0
     for count, vectors in ((full, schedule.vectors), (bool(rest), rest)):
         products, loads = pixels * vectors, pixels + vectors
@@ -161,8 +162,8 @@ def _block(cpu: Processor, problem: Contraction, schedule: ContractionSchedule) 
     pixel_bytes = problem.steps * step_bytes // math.prod(count for count, _ in problem.runs)
     tile_bytes = schedule.pixels * (pixel_bytes + problem.channels * problem.dot.data.itemsize)
     tiles = schedule.tiles(problem)
-    blocks = -(-tiles * tile_bytes // (cpu.l2_bytes // 2))
-    return -(-tiles // blocks)
+    blocks = ceil_div(tiles * tile_bytes, cpu.l2_bytes // 2)
+    return ceil_div(tiles, blocks)
 
 
 def _gains_by_prefetching(

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import Shape, is_float
 from nnkiln.targets.native.problems import Contraction
 from nnkiln.targets.native.processors import Processor
@@ -103,7 +104,7 @@ def _tilings(total: int) -> Iterator[Tiling]:
 def _spare_registers(cpu: Processor, problem: Contraction, pixels: int, channels: int) -> int:
     """The operands of the shorter side are held, while those of the other pass through."""
     dot = problem.dot
-    sums = pixels * channels * -(-dot.sums.itemsize // cpu.index.itemsize)
+    sums = pixels * channels * ceil_div(dot.sums.itemsize, cpu.index.itemsize)
     words = dot.depth // 2 if dot.unpacking else 1
     operands = (min(pixels, channels) + 1) * words + (not dot.accumulates)
     pointers = 0 if is_float(dot.sums) else 2  # floats have registers of their own

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.ir.types import INT16, INT32, DType, Shape, is_float, limits
 from nnkiln.targets.native.problems import Window
 from nnkiln.targets.native.processors import Dot, Processor
@@ -46,7 +47,7 @@ def schedule_scalar_window(cpu: Processor, problem: Window, shape: Shape) -> Sca
         loads = math.prod(_distinct(*side) for side in sides)
         blocks = math.prod(problem.kernel) // taps
         each = blocks * (rows * columns * taps + loads + taps) + rows * columns * _RESULT_COST
-        return -(-height // rows) * -(-width // columns) * (each + _TILE_COST)
+        return ceil_div(height, rows) * ceil_div(width, columns) * (each + _TILE_COST)
 
     # In a tile of several rows and columns, too many weights are in use at once.
     tiles = [(1, columns) for columns in range(1, min(most, width) + 1)]

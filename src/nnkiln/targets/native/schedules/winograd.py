@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from nnkiln.ir.graph import Node
+from nnkiln.ir.sizes import ceil_div
 from nnkiln.targets.native import winograd
 from nnkiln.targets.native.problems import Contraction
 from nnkiln.targets.native.processors import Processor
@@ -62,11 +63,11 @@ def _schedule(
     streamed = weight_bytes if weight_bytes > cpu.l2_bytes // 2 else 0
     # Every block reads all the weights again, so large ones call for large blocks.
     most = min(max(cpu.l2_bytes // 4, streamed) // tile_bytes + 12, 96 if streamed else 24)
-    block = -(-tiles // (shares * -(-tiles // (most * shares))))
-    blocks = -(-tiles // block)
+    block = ceil_div(tiles, shares * ceil_div(tiles, most * shares))
+    blocks = ceil_div(tiles, block)
     problem, results = winograd.products(direct, algorithm, block)
     inner = schedule_contraction(cpu, problem, [results.strides])
-    vectors = -(-depth // cpu.lanes(dot.data)) + -(-direct.channels // cpu.lanes(dot.sums))
+    vectors = ceil_div(depth, cpu.lanes(dot.data)) + ceil_div(direct.channels, cpu.lanes(dot.sums))
     transforms = block * planes * vectors * _TRANSFORM_CYCLES
     cost = blocks * (cycles(cpu, problem, inner) + transforms + streamed / _BYTES_PER_CYCLE)
     return cost, WinogradSchedule(algorithm, block, inner, min(shares, blocks), cost)
