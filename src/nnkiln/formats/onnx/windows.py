@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.checks import MOST_COUNT
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.translation import Translation
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import FLOAT32, Shape, is_float
 from nnkiln.layers.common.windows import Span, check_padded_size, placement
-from nnkiln.passes.expansions.movement import narrowed
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -119,8 +119,8 @@ def convolve(
     groups, parts = channels // depth, []
     for group in range(groups):
         share = (group * filters // groups, filters // groups)
-        operands = narrowed(b, x, 4, group * depth, depth), narrowed(b, weights, 0, *share)
-        parts.append(b.op("conv3d", *operands, narrowed(b, bias, 0, *share), **window))
+        operands = sliced(b, x, 4, group * depth, depth), sliced(b, weights, 0, *share)
+        parts.append(b.op("conv3d", *operands, sliced(b, bias, 0, *share), **window))
     return b.op("concat", *parts, axis=4)
 
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import Array
-from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.rewriting import Rules
 
 RULES = Rules()
@@ -38,12 +38,12 @@ def transform(b: Builder, parts: Sequence[Value], sign: int, kept: int) -> list[
     if length > (_LONGEST_PRIME_PRODUCT if is_prime else _LONGEST_PRODUCT):
         signals = [b.reshape(x, (math.prod(outer), length)) for x in parts]
         spectrum = (_as_convolution if is_prime else _factored)(b, signals, sign)
-        return [b.reshape(narrowed(b, y, 1, 0, kept), (*outer, kept)) for y in spectrum]
+        return [b.reshape(sliced(b, y, 1, 0, kept), (*outer, kept)) for y in spectrum]
     cos, sin = _turns(length, kept, sign / length)
     matrix = np.block([[cos, sin], [-sin, cos]][: len(parts)])
     rows = b.reshape(b.op("concat", *parts, axis=len(outer)), (1, math.prod(outer), len(matrix)))
     both = b.op("matmul", rows, constant(matrix[np.newaxis], dtype), dtype=dtype)
-    return [b.reshape(narrowed(b, both, 2, start, kept), (*outer, kept)) for start in (0, kept)]
+    return [b.reshape(sliced(b, both, 2, start, kept), (*outer, kept)) for start in (0, kept)]
 
 
 def _factored(b: Builder, parts: Sequence[Value], sign: int) -> list[Value]:

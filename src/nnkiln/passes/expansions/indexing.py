@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.core.builder import Builder
-from nnkiln.core.idioms import gathered
+from nnkiln.core.idioms import gathered, sliced
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import INT32, limits
-from nnkiln.passes.expansions.movement import narrowed, padded
+from nnkiln.passes.expansions.movement import padded
 from nnkiln.passes.rewriting import Rules
 
 RULES = Rules()
@@ -20,7 +20,7 @@ def running_sum(b: Builder, node: Node) -> Value:
     (x,), axis = node.inputs, node.attrs["axis"]
     length = x.shape[axis]
     for distance in (1 << power for power in range((length - 1).bit_length())):
-        earlier = narrowed(b, x, axis, 0, length - distance)
+        earlier = sliced(b, x, axis, 0, length - distance)
         x = b.op("add", x, padded(b, earlier, 0, {axis: (distance, 0)}))
     return x
 
@@ -35,7 +35,7 @@ def only_the_greatest(b: Builder, node: Node) -> Value | None:
 
 def _corner(b: Builder, start: Value, axis: int, slack: int) -> Value:
     high = min(slack, limits(start.dtype)[1])
-    return b.cast(b.op("clamp", narrowed(b, start, 0, axis, 1), low=0, high=high), INT32)
+    return b.cast(b.op("clamp", sliced(b, start, 0, axis, 1), low=0, high=high), INT32)
 
 
 def _positions(count: int) -> Value:

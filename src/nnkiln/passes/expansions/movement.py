@@ -8,20 +8,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT32, Array, Shape
-
-
-def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
-    """With these sizes in the place of one axis."""
-    return *shape[:axis], *sizes, *shape[axis + 1 :]
-
-
-def narrowed(b: Builder, x: Value, axis: int, start: int, size: int) -> Value:
-    if size == x.shape[axis]:
-        return x
-    corner = resized((0,) * len(x.shape), axis, start)
-    return b.op("slice", x, start=corner, size=resized(x.shape, axis, size))
 
 
 def padded(b: Builder, x: Value, fill: float, amounts: Mapping[int, Shape]) -> Value:
@@ -42,7 +32,7 @@ def taken(b: Builder, x: Value, axis: int, positions: Array) -> Value:
     count = len(flat) // repeats
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     if np.array_equal(flat, np.repeat(first + np.arange(count), repeats)):
-        x = narrowed(b, x, axis, first, count)
+        x = sliced(b, x, axis, first, count)
         if repeats > 1:
             x = b.reshape(x, resized(x.shape, axis, count, 1))
             x = b.op("tile", x, multiples=resized((1,) * len(x.shape), axis + 1, repeats))

@@ -6,8 +6,8 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.ir.graph import Node, Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT8, INT32, Array, is_float
-from nnkiln.passes.expansions.movement import resized
 from nnkiln.passes.rewriting import Rules
 
 RULES = Rules()

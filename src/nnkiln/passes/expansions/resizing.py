@@ -8,10 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.ir.graph import Node, Value, constant
-from nnkiln.ir.sizes import ceil_div, rounded_up
+from nnkiln.ir.sizes import ceil_div, resized, rounded_up
 from nnkiln.ir.types import Array, is_float
-from nnkiln.passes.expansions.movement import narrowed, resized, taken
+from nnkiln.passes.expansions.movement import taken
 from nnkiln.passes.rewriting import Rules
 
 RULES = Rules()
@@ -58,7 +59,7 @@ def _linear(b: Builder, node: Node, x: Value, axis: int, unit: int, step: int, a
     before, after = (np.clip(cells[:, :1] + side, 0, x.shape[axis] - 1) for side in (0, 1))
     if run > 1:
         extended = b.cast(taken(b, x, axis, np.concatenate([before, after[-1:]])), dtype)
-        neighbours = [narrowed(b, extended, axis, side, runs) for side in (0, 1)]
+        neighbours = [sliced(b, extended, axis, side, runs) for side in (0, 1)]
         rest = rest[:1]
     else:
         neighbours = [taken(b, x, axis, positions) for positions in (before, after)]
@@ -72,11 +73,11 @@ def _linear(b: Builder, node: Node, x: Value, axis: int, unit: int, step: int, a
         return b.reshape(y, resized(x.shape, axis, y.shape[axis] * y.shape[axis + 1]))
 
     if run == 1 or x.type.size // x.shape[axis] * count < _FEWEST_RESULTS_BLENDED_IN_PARTS:
-        return narrowed(b, blended(neighbours, rest), axis, lead, count)
+        return sliced(b, blended(neighbours, rest), axis, lead, count)
     end = lead + count
     parts = []
     for start, stop in pairwise(sorted({lead, rounded_up(lead, run), end // run * run, end})):
         first, skipped = divmod(start, run)
-        pair = (narrowed(b, v, axis, first, ceil_div(stop - start, run)) for v in neighbours)
+        pair = (sliced(b, v, axis, first, ceil_div(stop - start, run)) for v in neighbours)
         parts.append(blended(pair, rest.take(range(run)[skipped:][: stop - start], axis + 1)))
     return b.op("concat", *parts, axis=axis)

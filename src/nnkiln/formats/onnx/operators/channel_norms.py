@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.formats.onnx.windows import channels_first, channels_last, in_floats, spatial_sizes
 from nnkiln.ir.graph import Value
 from nnkiln.ir.types import FLOAT32
-from nnkiln.passes.expansions.movement import narrowed, padded
+from nnkiln.passes.expansions.movement import padded
 
 
 @onnx_op("BatchNormalization", "input scale bias mean variance", "Training mode from opset 14 on.")
@@ -66,8 +67,8 @@ def local_response_normalization(t: Translation, x: Value) -> Value:
         )
     else:
         squares = padded(b, t.op("mul", cells, cells), 0, {last: reach})
-        total = narrowed(b, squares, last, 0, channels)
+        total = sliced(b, squares, last, 0, channels)
         for start in range(1, sum(reach) + 1):
-            total = t.op("add", total, narrowed(b, squares, last, start, channels))
+            total = t.op("add", total, sliced(b, squares, last, start, channels))
         y = t.op("mul", cells, t.op("pow", t.op("add", t.op("mul", total, alpha), bias), -beta))
     return b.cast(channels_first(b, y), x.dtype)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx import windows
 from nnkiln.formats.onnx.translation import Translation, onnx_op
@@ -17,7 +18,6 @@ from nnkiln.ir.types import FLOAT32, INT32, DType, Shape, TensorType
 from nnkiln.layers.common.windows import Span, check_padded_size, span
 from nnkiln.layers.products.transposed import spread
 from nnkiln.layers.scope import check_size
-from nnkiln.passes.expansions.movement import narrowed
 
 _NOTE = "In one, two or three dimensions."
 
@@ -125,7 +125,7 @@ def as_layer(
     strides = {"stride_h": axes[0].stride, "stride_w": axes[1].stride}
     y = layer("TRANSPOSE_CONV", *operands, dtype=x.dtype, padding=padding, **strides)
     for number, axis in enumerate(axes, start=1):
-        y = narrowed(b, y, number, axis.before, axis.size)
+        y = sliced(b, y, number, axis.before, axis.size)
     return y
 
 
@@ -142,5 +142,5 @@ def among_zeros(b: Builder, x: Value, filters: Value, bias: Value, axes: Sequenc
     check_padded_size(x.shape, plain)
     y = windows.convolve(b, x, filters, bias, plain)
     for number, axis in enumerate(axes, start=1):
-        y = narrowed(b, y, number, max(axis.before + 1 - axis.extent, 0), axis.size)
+        y = sliced(b, y, number, max(axis.before + 1 - axis.extent, 0), axis.size)
     return y

@@ -15,10 +15,11 @@ from nnkiln.formats.onnx import windows
 from nnkiln.formats.onnx.translation import Translation, onnx_op
 from nnkiln.formats.onnx.windows import channels_first, channels_last, in_floats, spatial_sizes
 from nnkiln.ir.graph import Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import INT32, INT64, Array, TensorType, is_float, is_integer, limits
 from nnkiln.layers.common.windows import Span, placement
 from nnkiln.layers.scope import check_size
-from nnkiln.passes.expansions.movement import padded, resized, taken
+from nnkiln.passes.expansions.movement import padded, taken
 
 
 def pool_spans(t: Translation, x: Value) -> list[Span]:

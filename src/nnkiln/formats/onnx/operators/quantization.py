@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx.affine import (
     BYTES,
@@ -22,11 +23,10 @@ from nnkiln.formats.onnx.tensors import element_type
 from nnkiln.formats.onnx.translation import ONNX_OPS, Quantized, Translation, onnx_op
 from nnkiln.formats.onnx.windows import channels_last, spatial_sizes
 from nnkiln.ir.graph import Value, constant
-from nnkiln.ir.sizes import ceil_div
+from nnkiln.ir.sizes import ceil_div, resized
 from nnkiln.ir.types import FLOAT32, INT32, UINT8, UNKNOWN, DType, is_float, is_integer
 from nnkiln.layers.common.axes import resolve_axes, resolve_axis
 from nnkiln.layers.table import core_dtype
-from nnkiln.passes.expansions.movement import narrowed, resized
 
 _INTEGER_RANGES = {
     "int2": (-2, 1),
@@ -68,9 +68,7 @@ def _laid_over(t: Translation, x: Value, of: Affine) -> Affine:
         repeated = b.op(
             "tile", spaced, multiples=resized((1,) * len(spaced.shape), axis + 1, copies)
         )
-        return narrowed(
-            b, b.reshape(repeated, resized(x.shape, axis, count * copies)), axis, 0, size
-        )
+        return sliced(b, b.reshape(repeated, resized(x.shape, axis, count * copies)), axis, 0, size)
 
     return Affine(laid(of.scale), laid(of.zero) if of.zero.shape else of.zero)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from nnkiln.core.builder import Builder
 from nnkiln.core.control import for_loop
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError
 from nnkiln.formats.onnx import interpolation, windows
 from nnkiln.formats.onnx.interpolation import Image, Tap, combined, for_channels
@@ -20,7 +21,6 @@ from nnkiln.formats.onnx.windows import channels_first, in_floats
 from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import INT32, INT64, DType, Shape, TensorType
 from nnkiln.layers.scope import check_size
-from nnkiln.passes.expansions.movement import narrowed
 
 _MOST_UNROLLED = 4
 # A bin may have this many samples along an axis, or twice as many as the image has cells there.
@@ -130,7 +130,7 @@ def _stacked(b: Builder, x: Value, which: Value) -> tuple[Image, Value]:
 
 
 def _column(b: Builder, boxes: Value, number: int) -> Value:
-    return b.reshape(narrowed(b, boxes, 1, number, 1), (boxes.shape[0], 1, 1))
+    return b.reshape(sliced(b, boxes, 1, number, 1), (boxes.shape[0], 1, 1))
 
 
 def _numbers(bins: Shape, axis: int, dtype: DType) -> Value:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.errors import GraphError, UnsupportedError
 from nnkiln.formats.onnx import interpolation, windows
 from nnkiln.formats.onnx.interpolation import Tap, as_image, interpolated
@@ -18,7 +19,6 @@ from nnkiln.ir.graph import Value, constant
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT32, Array, Shape, TensorType
 from nnkiln.layers.common.windows import Span
 from nnkiln.layers.scope import check_size
-from nnkiln.passes.expansions.movement import narrowed
 
 _TAPS = {
     **dict.fromkeys(("linear", "bilinear"), interpolation.linear_taps),
@@ -55,7 +55,7 @@ def grid_sample(t: Translation, x: Value, grid: Value) -> Value:
     working = FLOAT64 if x.dtype == FLOAT64 else FLOAT32
     grid, axes = b.cast(grid, working), []
     for axis, size in enumerate(sizes):
-        share = b.reshape(narrowed(b, grid, len(places), last - 1 - axis, 1), places)
+        share = b.reshape(sliced(b, grid, len(places), last - 1 - axis, 1), places)
         at = t.op("mul", t.op("add", share, 1), (size - corners) / 2)
         taps = taps_at(b, at if corners else t.op("sub", at, 0.5))
         if padding == "reflection":
@@ -106,7 +106,7 @@ def deform_conv(
     cells = b.reshape(in_floats(b, x), (images, channels // groups, *sizes))
     offset, along = b.reshape(b.cast(offset, cells.dtype), (images, taps, rank, places)), []
     for axis, regular in enumerate(positions):
-        moved = b.reshape(narrowed(b, offset, 2, axis, 1), (images, taps, places))
+        moved = b.reshape(sliced(b, offset, 2, axis, 1), (images, taps, places))
         along.append(
             interpolation.linear_taps(b, t.op("add", moved, constant(regular, moved.dtype)))
         )
@@ -145,5 +145,5 @@ def col2im(t: Translation, x: Value, image_shape: Value, block_shape: Value) -> 
     updates = b.transpose(b.reshape(x, (1, batch * channels, taps * places)), (0, 2, 1))
     zeros = t.op("tile", constant([[[0]]], x.dtype), multiples=(1, area + 1, batch * channels))
     sums = t.op("scatter", zeros, constant(rows.reshape(1, -1), INT32), updates, combine="add")
-    y = b.transpose(narrowed(b, sums, 1, 0, area), (0, 2, 1))
+    y = b.transpose(sliced(b, sums, 1, 0, area), (0, 2, 1))
     return b.reshape(y, (batch, channels, *sizes))

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import INT32, INT64, Array, is_float, limits
-from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.expansions.volumes import depth_as_channels, windows
 from nnkiln.passes.ranges import CHANNEL_SUMS
 from nnkiln.passes.rewriting import Rules
@@ -83,7 +83,7 @@ def sums_that_fit_32_bits(b: Builder, node: Node) -> Value | None:
     if sizes.sum((1, 2), dtype=INT64).mean() * _FEWEST_CHANNELS_OF_A_PART > most_weight:
         return None
     parts = [
-        b.op(node.op, *(narrowed(b, each, 3, *span) for each in (x, weights)), start, **node.attrs)
+        b.op(node.op, *(sliced(b, each, 3, *span) for each in (x, weights)), start, **node.attrs)
         for span, start in (((0, half), bias), ((half, channels - half), constant([0], INT64)))
     ]
     return b.op("add", *parts)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from nnkiln.core.idioms import sliced
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Node, Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, INT32, Array, TensorType, is_float, limits
 from nnkiln.passes.constant_folding import empty_results
 from nnkiln.passes.expansions import indexing, resizing
-from nnkiln.passes.expansions.movement import narrowed, padded, resized, taken
+from nnkiln.passes.expansions.movement import padded, taken
 from nnkiln.passes.ranges import lies_within
 from nnkiln.passes.rewriting import Rules
 from nnkiln.targets.stackvm.compiler.legalizer import Legalizer, Results, on
@@ -50,8 +52,8 @@ def reduction_by_halves(b: Legalizer, node: Node) -> Value | None:
         return None
     while (length := x.shape[axis]) > 1:
         half = length // 2
-        pairs = b.op(combine, narrowed(b, x, axis, 0, half), narrowed(b, x, axis, half, half))
-        odd = narrowed(b, x, axis, 2 * half, length % 2)
+        pairs = b.op(combine, sliced(b, x, axis, 0, half), sliced(b, x, axis, half, half))
+        odd = sliced(b, x, axis, 2 * half, length % 2)
         x = b.op("concat", b.cast(pairs, x.dtype), odd, axis=axis)
     return x
 
@@ -91,7 +93,7 @@ def negative_pads_as_a_crop(b: Legalizer, node: Node) -> Value | None:
     for axis, (before, after) in enumerate((pad[:2], pad[2:]), 1):
         length = x.shape[axis] + before + after
         x = padded(b, x, node.attrs["input_zp"], {axis: (max(before, 0), max(after, 0))})
-        x = narrowed(b, x, axis, max(-before, 0), length)
+        x = sliced(b, x, axis, max(-before, 0), length)
     return b.op(node.op, x, *others, **{**node.attrs, "pad": (0, 0, 0, 0)})
 
 
@@ -190,7 +192,7 @@ def scatter_by_selecting(b: Legalizer, node: Node) -> Value | None:
     indices = b.reshape(_checked(b, indices, rows), (batch, count, 1))
     positions = constant(np.arange(rows)[:, np.newaxis], INT32)
     for at in range(count):
-        index, update = (narrowed(b, each, 1, at, 1) for each in (indices, updates))
+        index, update = (sliced(b, each, 1, at, 1) for each in (indices, updates))
         if combine != "replace":
             update = b.cast(b.op(combine, values, update), values.dtype)
         values = b.op("select", b.op("equal", index, positions), update, values)

@@ -10,8 +10,8 @@ import numpy as np
 
 from nnkiln.core.semantics.reduction import extremes_of_nothing
 from nnkiln.ir.graph import Node, Value, constant
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import BOOL, INT16, INT32, Shape
-from nnkiln.passes.expansions.movement import resized
 from nnkiln.targets.v0.compiler.code import Slot, held_shape
 from nnkiln.targets.v0.compiler.frame import Frame
 from nnkiln.targets.v0.compiler.legalization.requantized import MANTISSA_BITS

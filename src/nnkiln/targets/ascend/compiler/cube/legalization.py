@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value, constant
 from nnkiln.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, is_float
-from nnkiln.passes.expansions.movement import narrowed, padded
+from nnkiln.passes.expansions.movement import padded
 from nnkiln.passes.rewriting import Rules
 from nnkiln.targets.ascend.chips import Chip
 from nnkiln.targets.ascend.compiler.cube.schedules import Problem, fits
@@ -130,8 +131,8 @@ def _window_in_halves(b: Builder, node: Node, chip: Chip) -> Value | None:
     x = padded(b, x, attrs["input_zp"], {1: pad[:2], 2: pad[2:]})
     dtype, halves = FLOAT32 if is_float(bias.dtype) else bias.dtype, []
     for first, count in ((0, taps // 2), (taps // 2, taps - taps // 2)):
-        reached = narrowed(b, x, axis, first * gap, x.shape[axis] - (taps - count) * gap)
-        half = narrowed(b, weights, axis, first, count)
+        reached = sliced(b, x, axis, first * gap, x.shape[axis] - (taps - count) * gap)
+        half = sliced(b, weights, axis, first, count)
         halves.append(_unbiased(b, node, reached, half, dtype, pad=(0, 0, 0, 0)))
     return b.cast(b.op("add", b.op("add", *halves), b.cast(bias, dtype)), bias.dtype)
 

@@ -9,9 +9,10 @@ import numpy as np
 from nnkiln.core.builder import Builder
 from nnkiln.core.semantics.reduction import extremes_of_nothing
 from nnkiln.ir.graph import Node, Value
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import FLOAT32, INT32, UINT32, is_float
 from nnkiln.passes.expansions import fourier, indexing, reductions, resizing
-from nnkiln.passes.expansions.movement import padded, resized, taken
+from nnkiln.passes.expansions.movement import padded, taken
 from nnkiln.targets.ascend.compiler.context import RULES
 from nnkiln.targets.ascend.compiler.vector.chains import MOST_REDUCED, least_tile, reduced_axes
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nnkiln.ir.graph import Value
-from nnkiln.passes.expansions.movement import resized
+from nnkiln.ir.sizes import resized
 from nnkiln.targets.native.planning.placement import meets, new_view
 from nnkiln.targets.native.planning.streaming.stages import ROWS, Stage, Tap, copying
 from nnkiln.targets.native.views import Buffer, View

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value
+from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import Shape, TensorType
-from nnkiln.passes.expansions.movement import resized
 from nnkiln.passes.fusion import anchor_of
 from nnkiln.targets.native.problems import Demand, demand
 from nnkiln.targets.native.processors import Processor

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from nnkiln.ir.graph import Graph, Node, Value, constant
-from nnkiln.passes.expansions.movement import resized
+from nnkiln.ir.sizes import resized
 from nnkiln.targets.native.planning.planner import Action, Call, Planner, RowCall, Tape, Turn, step
 from nnkiln.targets.native.planning.streaming.chain import Chain, Event, is_one_line
 from nnkiln.targets.native.planning.streaming.stages import ROWS, Stage, Tap

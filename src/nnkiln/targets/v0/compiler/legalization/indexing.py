@@ -7,10 +7,9 @@ import math
 import numpy as np
 
 from nnkiln.core.builder import Builder
-from nnkiln.core.idioms import bitcast
+from nnkiln.core.idioms import bitcast, sliced
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import BOOL, FLOAT32, FLOAT64, INT16, INT32, UINT8, Array, limits
-from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.rewriting import Rules
 from nnkiln.targets.v0.compiler.legalization.idioms import centred, check_range, flat, zeros
 from nnkiln.targets.v0.compiler.legalization.loops import repeated, row, with_row
@@ -47,7 +46,7 @@ def copies_of_known_rows(b: Builder, node: Node) -> Value | None:
     runs = np.split(known, np.flatnonzero(np.diff(known) != 1) + 1)
     if len(runs) > _MOST_COPIES:
         return None
-    return b.op("concat", *(narrowed(b, values, 1, int(r[0]), len(r)) for r in runs), axis=1)
+    return b.op("concat", *(sliced(b, values, 1, int(r[0]), len(r)) for r in runs), axis=1)
 
 
 def _same_in_each_batch(b: Builder, indices: Value) -> Array | None:

@@ -9,10 +9,10 @@ import math
 import numpy as np
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.core.semantics.reduction import extremes_of_nothing
 from nnkiln.ir.graph import Node, Value
 from nnkiln.ir.types import FLOAT64, INT32, INT64, is_float, limits
-from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.rewriting import Rules
 from nnkiln.targets.v0.compiler.legalization.idioms import centred, flat, reach, zeros
 from nnkiln.targets.v0.compiler.legalization.loops import repeated, row, with_row
@@ -50,7 +50,7 @@ def sum_over_taps(b: Builder, node: Node) -> Value:
 
     def term(down: int, across: int) -> Value:
         cells = b.reshape(tap(b, node, bands(down), 2, across), (pixels, channels, 1))
-        return b.op("mul", cells, narrowed(b, weights, 0, down * width + across, 1))
+        return b.op("mul", cells, sliced(b, weights, 0, down * width + across, 1))
 
     terms = itertools.starmap(term, np.ndindex(height, width))
     sums = functools.reduce(functools.partial(b.op, "add"), terms)
@@ -91,7 +91,7 @@ def product_in_one_type(b: Builder, node: Node) -> Value | None:
         sums = b.op("matmul", *factors, dtype=FLOAT64)
         return b.cast(b.op("cast", sums, dtype=INT64, rounding="truncate"), dtype)
     halves = (
-        b.op("matmul", narrowed(b, left, 2, *span), narrowed(b, right, 1, *span), **node.attrs)
+        b.op("matmul", sliced(b, left, 2, *span), sliced(b, right, 1, *span), **node.attrs)
         for span in ((0, depth // 2), (depth // 2, depth - depth // 2))
     )
     return b.op("add", *halves)

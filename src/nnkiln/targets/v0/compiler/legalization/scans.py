@@ -7,10 +7,9 @@ import math
 import numpy as np
 
 from nnkiln.core.builder import Builder
-from nnkiln.core.idioms import bitcast
+from nnkiln.core.idioms import bitcast, sliced
 from nnkiln.ir.graph import Node, Value, constant
 from nnkiln.ir.types import BOOL, FLOAT64, INT32, INT64, is_float, limits
-from nnkiln.passes.expansions.movement import narrowed
 from nnkiln.passes.rewriting import Rules
 from nnkiln.targets.v0.compiler.legalization.idioms import flat, is_number, zeros
 from nnkiln.targets.v0.compiler.legalization.loops import repeated, row, with_row
@@ -27,7 +26,7 @@ def running_sum(b: Builder, node: Node) -> Value:
 def last_running_product(b: Builder, node: Node) -> Value:
     (x,), axis = node.inputs, node.attrs["axis"]
     products = _scan(b, b.cast(x, FLOAT64 if is_float(x.dtype) else INT64), axis, "mul", 1)
-    return b.cast(narrowed(b, products, axis, x.shape[axis] - 1, 1), x.dtype)
+    return b.cast(sliced(b, products, axis, x.shape[axis] - 1, 1), x.dtype)
 
 
 def _scan(b: Builder, x: Value, axis: int, op: str, identity: int) -> Value:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 
 from nnkiln.core.builder import Builder
+from nnkiln.core.idioms import sliced
 from nnkiln.ir.graph import Node, Value
-from nnkiln.passes.expansions.movement import narrowed, padded, resized
+from nnkiln.ir.sizes import resized
+from nnkiln.passes.expansions.movement import padded
 
 MOST_TAPS = 1 << 14
 
@@ -44,7 +46,7 @@ def tap(b: Builder, node: Node, x: Value, axis: int, position: int) -> Value:
     first = position * node.attrs.get("dilation", (1, 1))[axis - 1]
     stride, count = node.attrs["stride"][axis - 1], node.output.shape[axis]
     if stride == 1 or count == 1:
-        return narrowed(b, x, axis, first, count)
+        return sliced(b, x, axis, first, count)
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     phases = b.reshape(x, (outer, x.shape[axis] // stride, stride, inner))
     cells = b.op(
