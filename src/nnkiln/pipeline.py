@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from nnkiln import layers, passes
-from nnkiln.core.evaluate import State
+from nnkiln.core.evaluate import Variables
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array, Shape
 from nnkiln.passes.explicit_state import make_state_explicit
@@ -43,14 +43,14 @@ def advance(graph: Graph, last_stage: str, settings: Settings) -> Graph:
     return graph
 
 
-def _native(core: Graph, settings: Settings, state: State) -> Program:
+def _native(core: Graph, settings: Settings, state: Variables) -> Program:
     from nnkiln.targets import native  # LLVM is slow to load.
 
     graph = passes.optimize(core)
     return native.compile_graph(graph, settings.cpu, state, settings.strict, settings.threads)
 
 
-def _reference(core: Graph, _: Settings, state: State) -> Program:
+def _reference(core: Graph, _: Settings, state: Variables) -> Program:
     """It runs the graph from before the passes, and so checks them."""
     from nnkiln.targets import reference
 
@@ -62,7 +62,7 @@ def for_machine(core: Graph) -> tuple[Graph, dict[str, Array]]:
     return make_state_explicit(passes.optimize(inline_composites(passes.optimize(core))))
 
 
-def _machine(core: Graph, settings: Settings, state: State) -> Program:
+def _machine(core: Graph, settings: Settings, state: Variables) -> Program:
     """It runs the very bytes that a file would hold, and keeps the variables between calls."""
     machine = machine_for(settings.target)
     graph, initials = for_machine(core)
@@ -78,7 +78,7 @@ def _machine(core: Graph, settings: Settings, state: State) -> Program:
     return checked(run, [x.type for x in core.inputs])
 
 
-TARGETS: dict[str, Callable[[Graph, Settings, State], Program]] = {
+TARGETS: dict[str, Callable[[Graph, Settings, Variables], Program]] = {
     "native": _native,
     "reference": _reference,
     **dict.fromkeys(TARGET_OF.values(), _machine),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnkiln.core.evaluate import State, evaluate
+from nnkiln.core.evaluate import Variables, evaluate
 from nnkiln.errors import ExecutionError, UnsupportedError
 from nnkiln.inputs import TensorInfo
 from nnkiln.ir.graph import Graph
@@ -23,7 +23,7 @@ TOLERANCE = 1e-3
 def vector_for(core: Graph, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Vector:
     arrays = [held_as(x, y.dtype) for x, y in zip(seeded_inputs(inputs), core.inputs, strict=True)]
     runs = 2 if any(node.op == "assign" for node in core.walk()) else 1
-    state: State = {}
+    state: Variables = {}
     try:
         run = timed(evaluate, in_force().seconds)
         results = [run(core, arrays, state) for _ in range(runs)][-1]

@@ -14,7 +14,7 @@ from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.types import Array, TensorType
 from nnkiln.limits import check_time
 
-State: TypeAlias = dict[str, Array]
+Variables: TypeAlias = dict[str, Array]
 
 
 def _while(out: TensorType, *operands: Array, condition: Graph, body: Graph) -> tuple[Array, ...]:
@@ -79,7 +79,7 @@ def _as_declared(found: Any, declared: TensorType) -> Array:
 
 
 def evaluate(
-    graph: Graph, arrays: Sequence[Array], state: State | None = None
+    graph: Graph, arrays: Sequence[Array], state: Variables | None = None
 ) -> tuple[Array, ...]:
     """`state` holds the variables by name. Its arrays are updated in place if all goes well."""
     return Evaluator(graph)(arrays, state)
@@ -97,7 +97,9 @@ class Evaluator:
         for value, node in last_use.items():
             self._freed_after[node].append(value)
 
-    def __call__(self, arrays: Sequence[Array], state: State | None = None) -> tuple[Array, ...]:
+    def __call__(
+        self, arrays: Sequence[Array], state: Variables | None = None
+    ) -> tuple[Array, ...]:
         live = _bind(self._graph.inputs, arrays)
         state, assigned = {} if state is None else state, {}
         with np.errstate(all="ignore"):

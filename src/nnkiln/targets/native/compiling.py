@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from nnkiln import limits
-from nnkiln.core.evaluate import State
+from nnkiln.core.evaluate import Variables
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array
 from nnkiln.targets.native import processors
@@ -37,7 +37,7 @@ Instrument: TypeAlias = Callable[[Sequence[Action], Observer], list[Action]]
 def compile_graph(
     graph: Graph,
     cpu: str | None = None,
-    state: State | None = None,
+    state: Variables | None = None,
     strict: bool = False,
     threads: int = 1,
     *,
@@ -88,7 +88,7 @@ def build_image(
     return link(actions, cpu, tuple(variables_of(graph)), flushing_mode(graph, cpu), tensors, polls)
 
 
-def variable_arrays(graph: Graph, image: Image, state: State) -> list[Array]:
+def variable_arrays(graph: Graph, image: Image, state: Variables) -> list[Array]:
     """Where the variables are kept, in the order that the code expects them in."""
     for name, first in first_values(graph).items():
         state.setdefault(name, first)

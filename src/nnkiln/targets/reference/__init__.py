@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nnkiln.core.evaluate import State, evaluate
+from nnkiln.core.evaluate import Variables, evaluate
 from nnkiln.ir.graph import Graph
 from nnkiln.ir.types import Array
 from nnkiln.targets.program import Program, checked
 
 
-def compile_graph(graph: Graph, state: State | None = None) -> Program:
+def compile_graph(graph: Graph, state: Variables | None = None) -> Program:
     state = {} if state is None else state
 
     def run(inputs: Sequence[Array]) -> list[Array]:
