@@ -35,7 +35,7 @@ def measured(path: Path, arguments: argparse.Namespace) -> Iterator[str]:
         "shapes": {tensor.name: x.shape for tensor, x in zip(model.inputs, inputs, strict=True)},
     }
     # The object file does not say which layers a kernel serves.
-    with mock.patch.object(Driver, "_call", autospec=True, side_effect=Driver._call) as calls:
+    with mock.patch.object(Driver, "call", autospec=True, side_effect=Driver.call) as calls:
         report, program = built(model, cpu, rounding=rounding, **options)
     (run,) = run_steps(report, [(program, inputs)])
     assert run.status == 0 and run.stack_bytes <= report.stack_bytes, run

@@ -101,7 +101,7 @@ class Driver:
         f = self.f
         for action in actions:
             if isinstance(action, Call):
-                self._call(action, {})
+                self.call(action, {})
             elif isinstance(action, Tape):
                 self._play(action)
             elif isinstance(action, Branch):
@@ -151,7 +151,7 @@ class Driver:
         if len(among) == 1:
             chosen = tape.calls[among.start]
             steps = zip(chosen.moving, rows, chosen.pitches, strict=False)
-            self._call(chosen.call, {position: row.index * pitch for position, row, pitch in steps})
+            self.call(chosen.call, {position: row.index * pitch for position, row, pitch in steps})
             return
         half = len(among) // 2
         is_early = number < among[half]
@@ -159,7 +159,7 @@ class Driver:
             with self.f.when(condition):
                 self._choose(tape, part, number, rows)
 
-    def _call(self, call: Call, moved: Mapping[int, Index]) -> None:
+    def call(self, call: Call, moved: Mapping[int, Index]) -> None:
         f, name = self.f, call.code.name
         self.kernels[name] = call.code
         arguments = [
