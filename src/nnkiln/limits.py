@@ -38,7 +38,7 @@ class Limits:
     rank: int = 16
     nodes: int = 250_000  # with every call of a subgraph or function expanded
     nesting: int = 32  # of subgraphs and functions
-    turns: int = 4096  # of a loop whose shapes change, which is inlined
+    turns: int = 2048  # of a loop whose shapes change, which is inlined
     seconds: float | None = None  # for one call, and for inlining loops in one compilation
     depth: int = 32  # bytecode: calls in progress
     memory: int = 2 * _GIB  # bytecode: bytes in use at once
