@@ -219,6 +219,8 @@ def test_running_out_of_memory_is_an_error_like_any_other(build, large):
     resource.setrlimit(resource.RLIMIT_AS, (15 << 30, before[1]))
     try:
         with pytest.raises(nnkiln.ExecutionError, match="allocate"):
-            build(data, limits=nnkiln.Limits(tensor_bytes=1 << 40, arena_bytes=1 << 40))(np.ones(1, np.int64))
+            build(data, limits=nnkiln.Limits(tensor_bytes=1 << 40, arena_bytes=1 << 40))(
+                np.ones(1, np.int64)
+            )
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)

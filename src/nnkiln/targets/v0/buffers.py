@@ -93,7 +93,7 @@ def alloc_stack_init(
 
 def alloc_static(vm: State, shape: Shape, value: Loaded, result: int) -> None:
     frame, statics = vm.frames[-1], vm.image.statics
-    place = frame.routine, frame.next
+    place = vm.image.routines.index(frame.routine), frame.next
     if place not in statics:
         statics[place] = _filled(vm.allocate(value.array.dtype, shape), value)
     vm.locals[result] = statics[place]
