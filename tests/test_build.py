@@ -317,3 +317,8 @@ def test_a_failure_leaves_both_files_as_they_were(tmp_path):
         nnkiln.build(dense(), tmp_path / "m.h", cpu="host", name="m")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.h", "m.o"]
     assert (tmp_path / "m.h").read_text() == "old"
+
+
+def test_a_name_that_would_hide_a_system_header_is_refused(tmp_path):
+    with pytest.raises(nnkiln.OptionError, match=r"stdint\.h would hide"):
+        nnkiln.build(MODEL, tmp_path, emit="c", name="stdint")

@@ -34,6 +34,8 @@ __all__ = ["BuildReport", "build"]
 
 _SUFFIXES = {"object": ".o", "c": ".c"}
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+# The headers that generated files include.
+_INCLUDED = ("stddef", "stdint", "string")
 
 
 @delaying_forks()
@@ -125,6 +127,8 @@ def _checked_name(name: object) -> str:
         raise OptionError(
             f"name must be a C identifier that begins with a letter, such as kws, not {name!r}"
         )
+    if name.lower() in _INCLUDED:
+        raise OptionError(f"{name}.h would hide the C library's header; choose another --name")
     return name
 
 
