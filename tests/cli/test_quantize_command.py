@@ -110,7 +110,8 @@ def test_every_option_of_the_function_is_one_of_the_command(cli):
     names = set(inspect.signature(nnkiln.quantize).parameters)
     names -= {"model", "samples", "progress", "on_trial"}
     offered = set(re.findall(r"--(?:no-)?([\w-]+)", cli("quantize", "--help").out))
-    assert {name.replace("_", "-").replace("shapes", "shape") for name in names} <= offered
+    repeated = {"shapes": "shape", "limits": "limit"}
+    assert {repeated.get(name, name).replace("_", "-") for name in names} <= offered
 
 
 def test_open_sizes_are_asked_for(quantize):

@@ -33,7 +33,8 @@ def circle_list():
 
 def uncovered(ops):
     """Control flow and state take more than one operator, so they have tests of their own."""
-    control_tests = (ROOT / "tests" / "layers" / "test_control.py").read_text()
+    files = ("layers/test_control.py", "support/subgraphs.py")
+    control_tests = "".join((ROOT / "tests" / name).read_text() for name in files)
     covered = {family.op for family in FAMILIES} & LAYER_OPS.keys()
     covered |= {op for op in STRUCTURAL_OPS if f'"{op}"' in control_tests}
     covered |= {op.partition(":")[0] for op in covered}

@@ -111,7 +111,7 @@ def test_detection_with_an_anchor_of_negative_size(target):
         ({"num_classes": 5}, "num_classes is 5, but the predictions have 2 columns"),
         ({"nms_iou_threshold": 0.0}, "nms_iou_threshold is 0"),
         ({"max_detections": -1}, "max_detections is -1"),
-        ({"max_detections": 2**30}, "pads"),
+        ({"max_detections": 2**30}, r"1073741824,4\], which has over 2,147,483,647 elements"),
         ({"y_scale": None}, "y_scale is missing"),
         ({"y_scale": "ten"}, "not a flexbuffer map of numbers"),
     ],

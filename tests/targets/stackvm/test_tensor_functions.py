@@ -80,7 +80,7 @@ def changed(name, place=None, value=None, **fields):
         (changed("copy", rstride_src=(4, 1)), "cannot have the strides"),
         (changed("copy", rstride_src=(13, 4, 1)), "reads 100 bytes at byte 0 of input0"),
         (changed("copy", rshape=(2, -3, 4)), "not negative"),
-        (changed("broadcast", rshape_dest=(2**30, 2, 5, 4)), "over the memory limit"),
+        (changed("broadcast", rshape_dest=(2**24, 2, 5, 4)), "over the memory limit"),
         (changed("conv2d in 1 groups", groups=3), "3 groups do not fit"),
         (changed("transpose", rshape_perm=(0, 0, 1)), "each axis once"),
         (changed("slice", rstrides=(1, 0, 1)), "a step other than 0"),

@@ -194,7 +194,7 @@ F32, I16 = tile(np.float32, [2, 8]), tile(np.int16, [2, 8])
         ("ADDS", [I16, I16], {"scalar": 0.5}, "must be an integer"),
         ("ADDS", [I16, I16], {"scalar": math.nan}, "must be an integer"),
         ("ADDS", [F32, F32], {"scalar": "half"}, "must be a number"),
-        ("ADDS", [F32, F32], {"scalar": 10**400}, "must be a number"),
+        ("ADDS", [F32, F32], {"scalar": 10**400}, "does not fit any field"),
         ("PRELU", [F32, F32, F32], {"axis": 2}, "axis must be"),
         ("AXPY", [*[tile(np.float16, [2, 8])] * 2, F32], {"scalar": 1}, "b must be f16"),
     ],
