@@ -233,3 +233,11 @@ def test_a_broken_rule_is_named(op, operands, words):
     built.graph.output[0].type.tensor_type.elem_type = TensorProto.INT32
     with pytest.raises(nnkiln.Error, match=words):
         ours(built, inputs)
+
+
+@pytest.mark.filterwarnings("error")
+def test_scales_whose_product_overflows_saturate():
+    a, b = np.uint8([[1, 2]]), np.int8([[3, -3], [4, -4]])
+    operands = (a, *scaling(1e30, 0), b, *scaling(1e30, 0, np.int8), *scaling(1.0, 9))
+    (y,) = ours(*one_node("QLinearMatMul", *operands), "native")
+    np.testing.assert_array_equal(y, [[255, 0]])

@@ -46,3 +46,11 @@ def test_a_multiplier_and_a_shift_that_vary_along_different_axes(cpu):
     moved = b.transpose(b.input(INT8, x.shape), (0, 2, 1, 3))
     scaled = b.op("rescale", moved, *scale, dtype=INT8, rounding="single")
     assert_matches_reference(b.graph(b.op("reduce_max", scaled, axis=2)), cpu, [x])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("multiplier", "shift"), [(1 << 30, -128), (1 << 30, 127), (-5, 40)])
+def test_a_scale_that_is_out_of_range_has_no_float_form(multiplier, shift):
+    b, scale = Builder(), (constant([multiplier], INT32), constant([shift], INT8))
+    y = b.op("rescale", b.input(INT32, (4096,)), *scale, dtype=INT8, rounding="single")
+    assert float_scale(b.producer(y), None) is None

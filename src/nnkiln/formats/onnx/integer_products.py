@@ -140,7 +140,10 @@ def layer_form(product: Product, channels: int) -> LayerForm | None:
         return None
     if math.prod(start.shape[:-1]) != 1 or not (x.value.type.size and weights.value.type.size):
         return None
-    units = np.float32(of_x.scales[0]) * np.array(of_weights.scales, FLOAT32)
+    with np.errstate(over="ignore", under="ignore"):
+        units = np.float32(of_x.scales[0]) * np.array(of_weights.scales, FLOAT32)
+    if not (np.isfinite(units) & (units > 0)).all():  # No layer's bias can have such a scale.
+        return None
     of_bias = Quantization(tuple(units.tolist()), (0,) * units.size)
     vector = constant(np.broadcast_to(start.reshape(-1), (channels,)).copy())
     result = {"dtype": to.dtype, "quantization": of_result, "rounding": "onnx"}

@@ -66,10 +66,12 @@ def float_scale(node: Node, reach: tuple[Array, Array] | None) -> FloatScale | N
         np.broadcast_to(array, shape).astype(INT64).reshape(-1)
         for array in (multiplier.data, shift.data, low, high)
     )
+    if s.min() < 1 or s.max() > 62 or m.min() < 0:
+        return None
     # A slope of 0 would leave the conditions at infinity undefined.
     slope = np.maximum(np.ldexp(m, -s), 2.0**-80).astype(FLOAT32)
     overflows = (np.maximum(-low, high) * slope >= 2**31 - 256).any()
-    if overflows or s.min() < 1 or len(m) * _FEWEST_USES > result.type.size:
+    if overflows or len(m) * _FEWEST_USES > result.type.size:
         return None
 
     half = (1 << (s - 1)) + (node.attrs["rounding"] == "double") * (s > 31) * (1 << 30)
