@@ -62,7 +62,8 @@ def opened(one_tab, tmp_path):
     yield open_page
     for event, listener in listeners.items():
         one_tab.remove_listener(event, listener)
-    assert set(events) == {address}
+    was_opened = one_tab.url == address  # not by a test that is skipped
+    assert set(events) == ({address} if was_opened else set())
 
 
 @pytest.fixture
