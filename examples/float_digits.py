@@ -14,8 +14,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from PIL import Image
-from sklearn.datasets import load_digits
-from train_digits import HELD_OUT, SEED, train
+from train_digits import HELD_OUT, SEED, split_digits, train
 
 EPOCHS = 8
 FOR_CALIBRATION = 200
@@ -60,17 +59,14 @@ def main():
     parser.add_argument("folder", type=Path, help="where digits.onnx, calibration/ and test/ go")
     folder = parser.parse_args().folder
 
-    data = load_digits()
-    pictures = np.rint(data.images * 255 / 16).astype(np.uint8)
-    x = (pictures[..., None] / 255).astype(np.float32)
     rng = np.random.default_rng(SEED)
-    held_out, training = np.split(rng.permutation(len(x)), [HELD_OUT])
-    weights, biases = train(x[training], data.target[training], rng, EPOCHS)
+    pictures, x, labels, held_out, training = split_digits(rng)
+    weights, biases = train(x[training], labels[training], rng, EPOCHS)
 
     for index in training[:FOR_CALIBRATION]:
         save_picture(pictures[index], folder / "calibration" / f"{index}.png")
     for index in held_out:
-        save_picture(pictures[index], folder / "test" / str(data.target[index]) / f"{index}.png")
+        save_picture(pictures[index], folder / "test" / str(labels[index]) / f"{index}.png")
     onnx.save(onnx_model(weights, biases), folder / "digits.onnx")
     print(f"digits.onnx, {FOR_CALIBRATION} pictures in calibration/ and {HELD_OUT} in test/")
 

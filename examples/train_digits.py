@@ -202,23 +202,29 @@ def quantised_model(weights, biases, samples):
     return chain.to_bytes("Trained on UCI's handwritten digits (Alpaydin and Kaynak, CC BY 4.0)")
 
 
+def split_digits(rng):
+    """The pictures as bytes and as inputs, their labels, and the numbers of each part."""
+    data = load_digits()
+    pictures = np.rint(data.images * 255 / 16).astype(np.uint8)
+    x = (pictures[..., None] / 255).astype(np.float32)
+    held_out, training = np.split(rng.permutation(len(x)), [HELD_OUT])
+    return pictures, x, data.target, held_out, training
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path, help="where digits.tflite and sample.png go")
     folder = parser.parse_args().folder
 
-    data = load_digits()
-    pictures = np.rint(data.images * 255 / 16).astype(np.uint8)
-    x = (pictures[..., None] / 255).astype(np.float32)
     rng = np.random.default_rng(SEED)
-    held_out, training = np.split(rng.permutation(len(x)), [HELD_OUT])
-    weights, biases = train(x[training], data.target[training], rng)
+    pictures, x, labels, held_out, training = split_digits(rng)
+    weights, biases = train(x[training], labels[training], rng)
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "digits.tflite").write_bytes(quantised_model(weights, biases, x[training]))
     sample = held_out[0]
     Image.fromarray(pictures[sample]).save(folder / "sample.png")
-    print(f"sample.png is picture {sample}, held out from training: a {data.target[sample]}")
+    print(f"sample.png is picture {sample}, held out from training: a {labels[sample]}")
 
     run = nnkiln.compile(folder / "digits.tflite")
     stored = (pictures[held_out, None, :, :, None].astype(np.int16) - 128).astype(np.int8)
@@ -227,7 +233,7 @@ def main():
         "int8": np.array([run(picture).argmax() for picture in stored]),
     }
     for kind, digits in answers.items():
-        right = np.sum(digits == data.target[held_out])
+        right = np.sum(digits == labels[held_out])
         print(f"{kind}: {right} of {HELD_OUT} held-out digits right ({right / HELD_OUT:.1%})")
 
 

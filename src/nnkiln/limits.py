@@ -20,7 +20,8 @@ from nnkiln.errors import LimitError, OptionError, TimeLimitError
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-_GIB = 1 << 30
+BYTE_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
+_GIB = BYTE_UNITS["g"]
 # NumPy broadcasts no more axes, and Python's stack holds no more subgraphs.
 _CEILINGS = {"rank": 32, "nesting": 64}
 _OPTIONAL = ("steps", "seconds")

@@ -22,7 +22,7 @@ from nnkiln.ir.graph import Graph, Value
 from nnkiln.ir.types import UNKNOWN
 from nnkiln.layers.blockers import describe
 from nnkiln.layers.lowering import Remainder, dynamic_shapes, lower_stage
-from nnkiln.limits import Limits, honoured
+from nnkiln.limits import BYTE_UNITS, Limits, honoured
 from nnkiln.locks import delaying_forks
 from nnkiln.model import Model, check_choice, is_count, load, settings_for, whole_graph
 from nnkiln.sources import Source
@@ -33,7 +33,6 @@ from nnkiln.targets.native.firmware.fitting import Budgets, fitted
 __all__ = ["BuildReport", "build"]
 
 _SUFFIXES = {"object": ".o", "c": ".c"}
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 # The headers that generated files include.
 _INCLUDED = ("stddef", "stdint", "string")
 
@@ -107,7 +106,7 @@ def _size_of(option: str, size: object) -> int | None:
         return None
     pattern = r"([0-9]{1,20}(?:\.[0-9]{1,20})?) ?(?:([kmg])i?)?b?"
     if isinstance(size, str) and (match := re.fullmatch(pattern, size.strip().lower())):
-        count = int(Fraction(match[1]) * _UNITS[match[2] or ""])
+        count = int(Fraction(match[1]) * BYTE_UNITS[match[2] or ""])
     elif isinstance(size, str) and re.fullmatch(r"0x[0-9a-f]+", size.strip().lower()):
         count = int(size, 16)
     else:

@@ -7,10 +7,9 @@ import dataclasses
 import re
 from contextlib import AbstractContextManager
 
-from nnkiln.limits import Limits, applied, chosen
+from nnkiln.limits import BYTE_UNITS, Limits, applied, chosen
 
 _NAMES = [field.name for field in dataclasses.fields(Limits) if field.name != "seconds"]
-_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -38,4 +37,4 @@ def _named_limit(text: str) -> tuple[str, int]:
         raise argparse.ArgumentTypeError(f"'{name}' is not one of {', '.join(_NAMES)}")
     if not (match := re.fullmatch(r"([0-9]{1,20})(?:([kmgt])i?b?)?", re.sub("[,_]", "", value))):
         raise argparse.ArgumentTypeError(f"'{text}' is not NAME=N, such as arena_bytes=16G")
-    return name, int(match[1]) * _UNITS[match[2] or ""]
+    return name, int(match[1]) * BYTE_UNITS[match[2] or ""]

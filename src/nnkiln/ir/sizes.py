@@ -9,6 +9,8 @@ from nnkiln.ir.types import Shape
 
 _Entry = TypeVar("_Entry")
 
+CACHE_LINE = 64  # bytes, and the widest vector
+
 
 def ceil_div(count: int, step: int) -> int:
     """The quotient, rounded up. Unlike one of floats, it is exact at any size."""

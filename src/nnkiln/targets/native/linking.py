@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nnkiln import limits
 from nnkiln.core import memo
+from nnkiln.ir.sizes import CACHE_LINE
 from nnkiln.ir.types import Array
 from nnkiln.passes.arena import Lifetime, plan_arena
 from nnkiln.targets.native.code.builder import WORD
@@ -16,7 +17,7 @@ from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.driver import ENTRY, Driver, Holder, Offsets, table_of
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop, Tape
 from nnkiln.targets.native.polling import Timer
-from nnkiln.targets.native.processors import CACHE_LINE, FloatMode, Processor
+from nnkiln.targets.native.processors import FloatMode, Processor
 from nnkiln.targets.native.runtime.memory import aligned_bytes
 from nnkiln.targets.native.runtime.pool_layout import JOB_WORDS
 from nnkiln.targets.native.schedules import sharing

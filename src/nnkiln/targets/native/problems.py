@@ -17,6 +17,8 @@ from nnkiln.targets.native.excess import Excess, by_steps, cost, split
 from nnkiln.targets.native.processors import Dot, Processor
 from nnkiln.targets.native.views import Border, Encoding, View
 
+# After legalising, the ops that move a window over an image.
+WINDOWED_OPS = ("conv2d", "depthwise_conv2d", "max_pool2d")
 # What is left of the work in 16 bits, where Winograd's algorithm applies.
 _WINOGRAD_SHARE = 0.6
 _SAMPLED_PANELS = 3

@@ -8,14 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from nnkiln.errors import OptionError, UnsupportedError
-from nnkiln.ir.sizes import rounded_up
+from nnkiln.ir.sizes import CACHE_LINE, rounded_up
 from nnkiln.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, DType
 from nnkiln.targets.native.code.machine import Machine, host_features, host_machine
 
 if TYPE_CHECKING:
     from nnkiln.targets.native.code.builder import Function, Reg
-
-CACHE_LINE = 64  # and the widest vector
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,12 +12,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnkiln.ir.sizes import CACHE_LINE
 from nnkiln.ir.types import INT32, INT64, Array
 from nnkiln.targets.native.code.builder import POINTER, WORD, Function
 from nnkiln.targets.native.code.llvm_text import Printed, print_function
 from nnkiln.targets.native.constants import Piece
 from nnkiln.targets.native.planning import Action, Branch, Call, Loop, Observer
-from nnkiln.targets.native.processors import CACHE_LINE
 
 MOST_EVENTS = 1 << 17
 

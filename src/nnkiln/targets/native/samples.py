@@ -14,9 +14,9 @@ from nnkiln.core.builder import Builder
 from nnkiln.core.ops import OPS, Kind
 from nnkiln.ir.graph import Graph, Node, Value, constant
 from nnkiln.ir.types import INT32, is_float
+from nnkiln.targets.native.problems import WINDOWED_OPS
 from nnkiln.targets.native.processors import Processor
 
-_LAYERS = ("conv2d", "depthwise_conv2d", "max_pool2d")
 # What enters or leaves the loop is copied, so much more must stay within it.
 _LEAST_BYTES_KEPT_PER_BYTE_COPIED = 4
 
@@ -38,11 +38,13 @@ def _computed(node: Node) -> list[Value]:
 
 def _separable_batch(cpu: Processor, node: Node) -> int:
     """The number of images that the node treats each on its own, or else 1."""
-    if node.op not in _LAYERS and OPS[node.op].kind is not Kind.ELEMENTWISE:
+    if node.op not in WINDOWED_OPS and OPS[node.op].kind is not Kind.ELEMENTWISE:
         return 1
     if len(shape := node.output.shape) != 4 or _may_use_float_winograd(cpu, node):
         return 1
-    stored = [x for x in node.inputs[: 1 if node.op in _LAYERS else None] if x.data is not None]
+    stored = [
+        x for x in node.inputs[: 1 if node.op in WINDOWED_OPS else None] if x.data is not None
+    ]
     are_images = all(len(x.shape) == 4 and x.shape[0] == shape[0] for x in _computed(node))
     are_shared = all(len(x.shape) < 4 or x.shape[0] == 1 for x in stored)
     return shape[0] if are_images and are_shared else 1
@@ -62,7 +64,7 @@ def _spilling_length(cpu: Processor, run: Sequence[Node]) -> int:
     """
     length = 0
     for position, node in enumerate(run):
-        if node.op not in _LAYERS:
+        if node.op not in WINDOWED_OPS:
             length += 0 < length == position
         elif node.inputs[0].type.nbytes > cpu.l2_bytes // 2:
             length = position + 1
@@ -77,7 +79,7 @@ def _looped(graph: Graph, run: Sequence[Node], batch: int) -> Sequence[Node]:
     needed = {x for node in graph.nodes if node not in members for x in node.inputs}
     leaving = [y for y in made if y in needed or y in graph.outputs]
     entering = list(dict.fromkeys(x for node in run for x in _computed(node) if x not in made))
-    kept = sum(node.inputs[0].type.nbytes for node in run if node.op in _LAYERS)
+    kept = sum(node.inputs[0].type.nbytes for node in run if node.op in WINDOWED_OPS)
     copied = sum(x.type.nbytes for x in (*entering, *leaving))
     if not leaving or kept < _LEAST_BYTES_KEPT_PER_BYTE_COPIED * copied:
         return run

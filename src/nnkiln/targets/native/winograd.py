@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.sizes import ceil_div
+from nnkiln.ir.sizes import CACHE_LINE, ceil_div
 from nnkiln.ir.types import FLOAT32, INT16, INT32, Array, DType, Shape
 from nnkiln.targets.native.code.builder import Reg
 from nnkiln.targets.native.problems import Contraction
@@ -20,8 +20,6 @@ from nnkiln.targets.native.views import Buffer, Encoding, Space, View
 
 MultiplyAdd: TypeAlias = Callable[[Reg, float, Reg], Reg]
 Transform: TypeAlias = Callable[[Sequence[Reg], MultiplyAdd], list[Reg]]
-
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -138,7 +136,7 @@ def products(
 def _scratch(dtype: DType, shape: Shape, shares: int) -> View:
     """Planes are an odd number of cache lines apart, so that they do not evict each other."""
     planes, tiles, channels = shape
-    line = _CACHE_LINE // dtype.itemsize
+    line = CACHE_LINE // dtype.itemsize
     pitch = (ceil_div(tiles * channels, line) | 1) * line
     buffer = Buffer(Space.ARENA, Encoding(dtype), (shares * planes, pitch))
     return View(buffer, dtype, shape, (pitch, channels, 1))

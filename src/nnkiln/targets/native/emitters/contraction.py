@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from nnkiln.ir.graph import Node
-from nnkiln.ir.sizes import ceil_div
+from nnkiln.ir.sizes import CACHE_LINE, ceil_div
 from nnkiln.ir.types import Array, DType, is_float
 from nnkiln.targets.native.code.builder import ZERO, Index, Reg, Variable, join
 from nnkiln.targets.native.code.index import weighted_sum
@@ -21,7 +21,6 @@ from nnkiln.targets.native.emitters.kernel import Kernel, Site
 from nnkiln.targets.native.emitters.primitives import chained_dot, packing_order
 from nnkiln.targets.native.emitters.scope import Group
 from nnkiln.targets.native.problems import Contraction
-from nnkiln.targets.native.processors import CACHE_LINE
 from nnkiln.targets.native.schedules.contraction import ContractionSchedule, is_far
 from nnkiln.targets.native.views import View
 

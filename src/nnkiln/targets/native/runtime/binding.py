@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nnkiln.errors import ExecutionError
-from nnkiln.ir.sizes import rounded_up
+from nnkiln.ir.sizes import CACHE_LINE, rounded_up
 from nnkiln.ir.types import Array
 from nnkiln.targets.native.code.builder import WORD
 from nnkiln.targets.native.runtime.entry import Header, Tensor, addresses, entry_code
@@ -21,7 +21,6 @@ from nnkiln.targets.native.runtime.watch import watch_words
 from nnkiln.targets.program import Binary
 
 _METH_FASTCALL = 0x80
-_CACHE_LINE = 64
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -66,7 +65,7 @@ def bind(
         fixed.append(pool_for(threads))
     if binary.polls:
         fixed.append(watch_words().ctypes.data)
-    arena_offset = rounded_up((1 + len(tensors) + len(fixed)) * WORD, _CACHE_LINE)
+    arena_offset = rounded_up((1 + len(tensors) + len(fixed)) * WORD, CACHE_LINE)
     workspaces: list[Array] = []
 
     def new_workspace() -> int:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from nnkiln.errors import ExecutionError
-from nnkiln.ir.sizes import ceil_div
+from nnkiln.ir.sizes import CACHE_LINE, ceil_div
 from nnkiln.ir.types import Array
 
-_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 
 
@@ -17,7 +16,7 @@ def aligned_bytes(size: int) -> Array:
 
     NumPy asks for huge pages from 4 MiB on, and those spare a model most of its TLB misses.
     """
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 8 else _CACHE_LINE
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 8 else CACHE_LINE
     try:
         block = np.zeros((ceil_div(size, alignment) + 1) * alignment, np.uint8)
     except (MemoryError, ValueError):

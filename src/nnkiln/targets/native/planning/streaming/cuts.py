@@ -113,7 +113,8 @@ class _Search:
         if node.op in ("reshape", "slice", "transpose", "reverse"):
             made = 0
         elif node.op == "composite" and anchor is None:
-            made *= not any(x.type == node.output.type for x in dying)
+            is_in_place = any(x.type == node.output.type for x in dying)
+            made = 0 if is_in_place else made
         elif anchor and OPS[anchor.op].kind is not Kind.REDUCTION:
             return _Span(position, position + 1, self._with_padded_input(position, anchor, made))
         return _Span(position, position + 1, alive + made)

@@ -11,13 +11,12 @@ from nnkiln.ir.graph import Graph, Node, Value
 from nnkiln.ir.sizes import resized
 from nnkiln.ir.types import Shape, TensorType
 from nnkiln.passes.fusion import anchor_of
-from nnkiln.targets.native.problems import Demand, demand
+from nnkiln.targets.native.problems import WINDOWED_OPS, Demand, demand
 from nnkiln.targets.native.processors import Processor
 from nnkiln.targets.native.views import Border
 
 ROWS = 1  # the axis
 _PLAIN = Demand(None, Border())
-_WINDOWED = ("conv2d", "depthwise_conv2d", "max_pool2d")
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +95,7 @@ def _have_rows_apart(nodes: Iterable[Node]) -> bool:
     return all(
         x.data is None and _is_image(x)
         for node in nodes
-        for x in node.inputs[: 1 if node.op in _WINDOWED else None]
+        for x in node.inputs[: 1 if node.op in WINDOWED_OPS else None]
         if _varies_by_row(x)
     )
 
@@ -114,7 +113,11 @@ def _stages(node: Node, cpu: Processor) -> tuple[Stage, ...]:
         return ()
     if anchor is None or OPS[anchor.op].kind is Kind.REDUCTION:
         return (_row_by_row(node, None),)
-    if anchor.op in _WINDOWED and anchor.inputs[0] in body.inputs and _is_image(anchor.inputs[0]):
+    if (
+        anchor.op in WINDOWED_OPS
+        and anchor.inputs[0] in body.inputs
+        and _is_image(anchor.inputs[0])
+    ):
         image = node.inputs[body.inputs.index(anchor.inputs[0])]
         return (_row_by_row(node, _window(image, anchor, cpu)),)
     return ()
