@@ -37,7 +37,8 @@ def test_calls_hold_on_to_nothing():
 
 
 def test_models_that_are_dropped_leave_little():
-    assert_flat(compile_and_drop, 12, 12, 200_000)
+    period = loader._LIBRARIES_OF_A_LINKER  # over part of one, the linker itself comes and goes
+    assert_flat(compile_and_drop, 2 * period, period, 200_000)
 
 
 def test_starts_from_the_cache_leave_nothing(monkeypatch, tmp_path):

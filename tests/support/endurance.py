@@ -56,8 +56,16 @@ def holdings():
     )
 
 
+def _settle_interned_strings():
+    """Python's table of them takes its due size only when its slots run out, in a step of
+    megabytes. Every path uses up some slots, so the step could fall within a measurement."""
+    for number in range(400_000):
+        sys.intern(f"slot {number}")
+
+
 def growth(action, warming, measured):
     """Over the numbers `measured`, after `warming` has filled what is filled once."""
+    _settle_interned_strings()
     for number in warming:
         action(number)
     before = holdings()
